@@ -14,6 +14,7 @@ import tokenizers
 from numpy.typing import NDArray
 
 from diloco_cli.data import tokenizer_files
+from diloco_cli.data.start_token import WORD, make_start, named_tokens, puts_a_token_first, spelling_of
 from diloco_cli.data.tokenizer_files import FILE, SETTINGS_FILE, TEMPLATE_FILE
 from diloco_cli.errors import InputError, as_bad_input
 from diloco_cli.spec.data import BYTES
@@ -22,10 +23,7 @@ from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.files.location import absolute
 from diloco_cli.store.paths import location_of
 
-_WORD = "a"  # an ordinary word, to find out how a tokenizer treats the text around one
 _DECLARED_END = "declared_end"
-_USUAL_STARTS = ("<bos>", "<|begin_of_text|>", "<s>", "<|endoftext|>", "[CLS]", "<eos>", "</s>")
-_USUAL_SEPARATORS = ("<|endoftext|>", "<|end_of_text|>")
 _WHAT_SETS_THE_IDS = ("added_tokens", "normalizer", "pre_tokenizer", "model")
 
 Ids = NDArray[np.unsignedinteger[Any]]
@@ -59,17 +57,17 @@ class Tokenizer:
         settings = dict(settings)
         template = settings.pop("chat_template", None)
 
-        self.opens_prompts = _puts_a_token_first(inner)
-        self._settings = self._starting_with(start or _usual_start(inner, settings), settings, is_chosen=bool(start))
+        self.opens_prompts = puts_a_token_first(inner)
+        self._settings = make_start(inner, name, start, settings)
         self.start: int = inner.token_to_id(self._settings["bos_token"])
         inner.encode_special_tokens = True
 
-        self._declared_tokens = _named_tokens(settings or self._settings)
+        self._declared_tokens = named_tokens(settings or self._settings)
         # What ends a text in transformers. The stored settings may name another eos_token, and so have to keep it.
         self.declared_end: str = settings.get(_DECLARED_END) or self._declared_tokens.get("eos_token", "")
-        if self.declared_end != _spelling(self._settings.get("eos_token") or ""):
+        if self.declared_end != spelling_of(self._settings.get("eos_token") or ""):
             self._settings[_DECLARED_END] = self.declared_end
-        self.named_tokens = _named_tokens(self._settings)  # such as eos_token
+        self.named_tokens = named_tokens(self._settings)  # such as eos_token
         self.chat_template: str | None = None
         self.set_chat_template(template if isinstance(template, str) else None)
 
@@ -163,7 +161,7 @@ class Tokenizer:
     @property
     def adds_start(self) -> bool:
         """Whether the files that `as_files` gives put the start before a text."""
-        return _puts_a_token_first(self._inner)
+        return puts_a_token_first(self._inner)
 
     @property
     def start_spelling(self) -> str:
@@ -190,7 +188,7 @@ class Tokenizer:
         if not name:
             return None
         if name == "auto":
-            end = self._inner.token_to_id(_spelling(self._settings.get("eos_token")) or "")
+            end = self._inner.token_to_id(spelling_of(self._settings.get("eos_token")) or "")
             return None if end == self.start else end
         end = self._inner.token_to_id(name)
         if end is None:
@@ -240,7 +238,7 @@ class Tokenizer:
     def dropped(self, characters: Iterable[str]) -> set[str]:
         """Returns those of the characters that leave no trace in the tokens. Spaces are not counted."""
         visible = [character for character in characters if not character.isspace()]
-        texts = [_WORD] + [_WORD + character for character in visible]
+        texts = [WORD] + [WORD + character for character in visible]
         word_ids, *encoded = [ids.tolist() for ids in self.encode(texts)]
         return {
             character
@@ -266,8 +264,8 @@ class Tokenizer:
 
         Some tokenizers put a space before any text. So a continuation is encoded behind a word, whose ids are cut off.
         """
-        texts = [_WORD + text if is_continuation else text for text, is_continuation in pieces]
-        word_ids, *encoded = self.encode([_WORD, *texts])
+        texts = [WORD + text if is_continuation else text for text, is_continuation in pieces]
+        word_ids, *encoded = self.encode([WORD, *texts])
         for index, (text, is_continuation) in enumerate(pieces):
             if not is_continuation:
                 continue
@@ -309,31 +307,6 @@ class Tokenizer:
             "Use a tokenizer that covers this text."
         )
 
-    def _starting_with(self, start: str | None, settings: dict[str, Any], is_chosen: bool) -> dict[str, Any]:
-        """Makes `start` the one token that the library adds to a text, and returns settings that name it.
-
-        The stored files have to say so too, since a model expects the start that it was trained with. But a published
-        tokenizer that adds no token stays so, unless the user has chosen one: llama.cpp knows it by the ids it gives.
-        """
-        inner = self._inner
-        if start is None:
-            raise InputError(f"{self.name} has no token that starts a document. Name one with data.document_token.")
-        start_id = inner.token_to_id(start)
-        if start_id is None:
-            raise InputError(f"data.document_token={start} is not a token of {self.name}.")
-
-        added = inner.encode("")
-        if settings and not added.ids and not is_chosen:
-            settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": start}
-        elif added.ids != [start_id] or not settings:
-            adds_start_and_end = len(added.ids) == 2 and added.ids[0] == start_id
-            end = added.tokens[1] if adds_start_and_end else start
-            inner.post_processor = tokenizers.processors.TemplateProcessing(
-                single=["start", "$A"], special_tokens=[{"id": "start", "ids": [start_id], "tokens": [start]}]
-            )
-            settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": end}
-        return settings | {"bos_token": start}
-
 
 class _Bytes(Tokenizer):
     """The tokenizer in which each byte is its own id. It is also an ordinary tokenizer.json, for other tools."""
@@ -360,31 +333,3 @@ class _Bytes(Tokenizer):
 
 def _digest(values: list[Any]) -> str:
     return hashlib.sha256(msgspec.json.encode(values)).hexdigest()[:16]
-
-
-def _puts_a_token_first(inner: tokenizers.Tokenizer) -> bool:
-    """Says whether the tokenizer by itself adds a special token before a text."""
-    return inner.encode(_WORD).special_tokens_mask[:1] == [1]
-
-
-def _spelling(token: Any) -> str | None:
-    """Returns the text of a token in tokenizer_config.json, which is given either as a string or as an object."""
-    return token.get("content") if isinstance(token, dict) else token
-
-
-def _named_tokens(settings: Mapping[str, Any]) -> dict[str, str]:
-    """Returns the spellings of the tokens that the settings name, by keys such as `eos_token`."""
-    spellings = {key: _spelling(token) for key, token in settings.items() if re.fullmatch(r"\w+_token", key, re.ASCII)}
-    return {key: spelling for key, spelling in spellings.items() if isinstance(spelling, str)}
-
-
-def _usual_start(inner: tokenizers.Tokenizer, settings: dict[str, Any]) -> str | None:
-    """Returns the token that most likely began the documents that this tokenizer's model was trained on."""
-    bos = _spelling(settings.get("bos_token"))
-    eos = _spelling(settings.get("eos_token"))
-    # A model whose tokenizer adds no first token was trained with a separator, whatever it calls its bos_token.
-    separators = _USUAL_SEPARATORS if eos and not _puts_a_token_first(inner) else ()
-    for candidate in (*separators, bos, *_USUAL_STARTS, eos):
-        if candidate and inner.token_to_id(candidate) is not None:
-            return candidate
-    return None

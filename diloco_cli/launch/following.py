@@ -10,6 +10,7 @@ from diloco_cli.errors import DilocoError
 from diloco_cli.launch.cluster.scheduler import NoAnswer
 from diloco_cli.launch.status import JobStatuses, job_statuses, status
 from diloco_cli.report.display import Display
+from diloco_cli.report.labels import method_label
 from diloco_cli.report.sentences import conclusion, stamped
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.directory import RunDirectory
@@ -101,7 +102,7 @@ def headline(spec: RunSpec, report: Report) -> str:
     if state != "running":
         detail = report["reason"] or _HINTS.get(state)
     elif not spec.method.has_syncer:
-        detail = spec.method_label
+        detail = method_label(spec)
     elif syncer["pid"]:
         detail = f"syncer {syncer['pid']}, epoch {syncer['epoch']}"
     else:

@@ -15,7 +15,8 @@ from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import SYNCER, shard_name
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.files.locks import is_locked, try_lock
-from diloco_cli.store.history.progress import IslandProgress, Progress
+from diloco_cli.store.history.island_progress import IslandProgress
+from diloco_cli.store.history.progress import Progress
 from diloco_cli.store.leader_lease import LeaderLease, LeaderLeases
 
 JobStatuses = Mapping[str, JobStatus]

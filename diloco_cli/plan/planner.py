@@ -9,11 +9,13 @@ from diloco_cli.machine import usable_memory
 from diloco_cli.plan import advice, memory, remedies, scenarios
 from diloco_cli.plan.budget import with_epoch_measured
 from diloco_cli.plan.cost import Costing
+from diloco_cli.plan.decoupled_traffic import DecoupledTraffic, LinkFollowingTraffic
 from diloco_cli.plan.period import chosen_period
 from diloco_cli.plan.schema import Plan, PoolPlan, SyncingPlan
 from diloco_cli.plan.step_time import StepTime
-from diloco_cli.plan.traffic import traffic_model
+from diloco_cli.plan.traffic import SynchronousTraffic, Traffic
 from diloco_cli.simulate.scenario import Scenario
+from diloco_cli.spec.algorithm import Method
 from diloco_cli.spec.hardware import GIB
 from diloco_cli.spec.kernels import attention_kernels
 from diloco_cli.spec.prices import egress_price
@@ -37,7 +39,7 @@ class Planner:
         self.shapes = {island.pool: island.shape for island in spec.islands}
         step_times = {name: self.step_time.seconds(shape) for name, shape in self.shapes.items()}
         layout = Layout.of(self.weights, spec.method.fragments)
-        self.traffic = traffic_model(spec.method)(spec, layout, step_times)
+        self.traffic = _traffic_model(spec.method)(spec, layout, step_times)
 
     def plan(self) -> Plan:
         spec = self.spec
@@ -194,3 +196,10 @@ class Planner:
             )
         if any(shape.chip.platform == "cpu" for shape in self.shapes.values()):
             yield "On a CPU, times leave out start-up and the cost of syncing, so a small run takes far longer."
+
+
+def _traffic_model(method: Method) -> type[Traffic]:
+    """Returns the class that estimates this method's traffic."""
+    if method.is_synchronous:
+        return SynchronousTraffic if method.has_syncer else Traffic
+    return LinkFollowingTraffic if method.follows_links else DecoupledTraffic

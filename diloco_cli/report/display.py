@@ -21,7 +21,8 @@ from diloco_cli.report.figures import island_figures
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.history.digest import RunFollower
-from diloco_cli.store.history.progress import REWARD_METRICS, IslandProgress, Progress
+from diloco_cli.store.history.island_progress import IslandProgress
+from diloco_cli.store.history.progress import REWARD_METRICS, Progress
 
 _PLAIN_SECONDS = 5  # between two lines of progress, where there is no live table
 _REMINDER_SECONDS = 30  # between two lines about islands that are still starting

@@ -3,7 +3,8 @@
 import statistics
 from typing import NamedTuple
 
-from diloco_cli.store.history.progress import IslandProgress, Progress
+from diloco_cli.store.history.island_progress import IslandProgress
+from diloco_cli.store.history.progress import Progress
 
 
 class IslandFigures(NamedTuple):

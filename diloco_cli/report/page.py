@@ -14,8 +14,9 @@ from diloco_cli import wording
 from diloco_cli.report import ranking
 from diloco_cli.report.charts import Charts, Runs
 from diloco_cli.report.history import History
+from diloco_cli.spec.dotted_keys import leaves
 from diloco_cli.spec.keys import Fact
-from diloco_cli.spec.run import RunSpec, leaves
+from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.history.progress import REWARD_METRICS
 
 _MOST_FAULTS = 2000  # of all runs together

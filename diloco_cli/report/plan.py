@@ -8,6 +8,7 @@ from rich.text import Text
 
 from diloco_cli.plan.schema import Fragments, LinkPlan, Plan, PoolPlan
 from diloco_cli.report.console import figures_table
+from diloco_cli.report.labels import method_label, recipe_label
 from diloco_cli.report.sentences import cost
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import SYNCER, Mesh
@@ -19,8 +20,8 @@ def render(spec: RunSpec, plan: Plan) -> Group:
     active = f", {plan.active_parameters:,} of them active" if plan.active_parameters < plan.parameters else ""
     sections: list[RenderableType] = [
         Text(f"{spec.model.name}: {plan.parameters:,} parameters{active}{adapter}", "bold"),
-        f"{count(plan.budget)} tokens, {spec.method_label}",
-        Text(spec.recipe_label),
+        f"{count(plan.budget)} tokens, {method_label(spec)}",
+        Text(recipe_label(spec)),
         "",
         _pools(plan),
         "",

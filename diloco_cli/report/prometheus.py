@@ -6,10 +6,12 @@ from typing import Any
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from diloco_cli.store.history import island_progress
+
 Report = Mapping[str, Any]  # what `diloco status --json` prints
 
 _RUN_STATES = "prepared", "running", "finished", "stopped", "failed", "interrupted"
-_ISLAND_STATES = "starting", "standby", "training", "evaluating", "waiting", "lost", "left", "done"
+
 # By field of the report: the metric's name, its help, and the factor to Prometheus's base unit.
 _Table = dict[str, tuple[str, str, float]]
 _OF_THE_RUN: _Table = {
@@ -58,7 +60,7 @@ class RunCollector(Collector):
         islands = [({"island": island["name"]}, island) for island in report["islands"]]
         yield self._states("state", "State of the run.", _RUN_STATES, [({}, report)])
         yield from self._figures(_OF_THE_RUN, [({}, report)])
-        yield self._states("island_state", "State of the island.", _ISLAND_STATES, islands)
+        yield self._states("island_state", "State of the island.", island_progress.STATES, islands)
         yield from self._figures(_OF_AN_ISLAND, islands)
         stragglers = [
             (labels | {"cause": island["straggling"]}, 1) for labels, island in islands if island["straggling"]

@@ -3,18 +3,17 @@
 import contextlib
 import functools
 import itertools
-import os
 import sys
 import threading
 import time
 from collections.abc import Iterable, Iterator
-from pathlib import Path
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from diloco_cli import clock
-from diloco_cli.errors import InputError, StorageError
+from diloco_cli.errors import StorageError
 from diloco_cli.report.faults import Alarms, Alert, FaultRow, fault_in
 from diloco_cli.report.series import ROW_SECONDS, MetricsRow, Series
+from diloco_cli.report.wandb_account import explicit_mode, is_logged_in, quieten, requested_mode
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.files.location import Disk, absolute
@@ -31,104 +30,6 @@ RETRY_SECONDS = 60
 _TABLE_ROWS = 1000
 _TABLE_SECONDS = 60  # between two versions of the table, each of which is stored whole
 
-Mode = Literal["online", "offline", "disabled"]
-
-_ENVIRONMENT_MODES: dict[str, Mode] = {
-    "online": "online",
-    "run": "online",
-    "offline": "offline",
-    "dryrun": "offline",
-    "disabled": "disabled",
-}
-
-
-def requested_mode(spec: RunSpec) -> Mode | None:
-    """Returns the mode that the user has asked for, or None if it depends on whether they are logged in.
-
-    The commands `wandb offline` and `wandb disabled` count too.
-    """
-    mode = _explicit_mode(spec)
-    if mode:
-        return mode
-    mode_in_files = _ENVIRONMENT_MODES.get(_settings_in_files().mode)
-    return None if mode_in_files == "online" else mode_in_files  # the files also say "online" if nothing is set
-
-
-def _explicit_mode(spec: RunSpec) -> Mode | None:
-    """Returns what the spec or the environment says, which is known without W&B's slow import."""
-    if spec.wandb.mode != "auto":
-        return spec.wandb.mode
-    variable = os.environ.get("WANDB_MODE")
-    if variable and variable not in _ENVIRONMENT_MODES:
-        raise InputError(f"WANDB_MODE={variable} must be online, offline or disabled.")
-    return _ENVIRONMENT_MODES.get(variable or "")
-
-
-def check_login(spec: RunSpec) -> None:
-    """Raises InputError if the run must log online and the user is not logged in."""
-    if _explicit_mode(spec) == "online" and not is_logged_in():
-        raise InputError(
-            "wandb.mode is online, but you are not logged in. Run `wandb login`, or use wandb.mode=offline."
-        )
-
-
-def _settings_in_files() -> "wandb.Settings":
-    """Returns what W&B's own commands have stored, for this user and for the working directory."""
-    _quieten()
-    import wandb
-
-    users_file = Path(os.environ.get("WANDB_CONFIG_DIR") or "~/.config/wandb", "settings").expanduser()
-    settings = wandb.Settings(settings_system=str(users_file))
-    settings.update_from_system_settings()
-    return settings
-
-
-def server_variables() -> dict[str, str]:
-    """Returns the variables that lead a process on another machine to the user's own server and team."""
-    stored = _settings_in_files()
-    variables = {}
-    for name, key in {"WANDB_BASE_URL": "base_url", "WANDB_ENTITY": "entity"}.items():
-        in_files = getattr(stored, key) if key in stored.model_fields_set else None
-        value = os.environ.get(name) or in_files
-        if value:
-            variables[name] = value
-    return variables
-
-
-def variables_for_syncer(spec: RunSpec) -> dict[str, str]:
-    """Returns what makes a syncer elsewhere log as one started here would. It gets the key only if it will use it."""
-    mode = requested_mode(spec)
-    if mode in ("offline", "disabled"):
-        return {"WANDB_MODE": str(mode)}
-    key = api_key()
-    variables = server_variables()
-    if key:
-        variables["WANDB_API_KEY"] = key
-    return variables
-
-
-def api_key() -> str | None:
-    """Returns the user's key for W&B, if they have one, for a syncer on another machine to use."""
-    server = os.environ.get("WANDB_BASE_URL") or _settings_in_files().base_url
-    import wandb
-    from wandb.sdk.lib.wbauth import read_netrc_auth
-
-    try:
-        return os.environ.get("WANDB_API_KEY") or read_netrc_auth(host=server)
-    except wandb.Error as error:
-        raise InputError(f"The W&B credentials cannot be used: {error}") from None
-
-
-def is_logged_in() -> bool:
-    """Looks for credentials, without a prompt or a request."""
-    _quieten()
-    import wandb
-
-    try:
-        return wandb.login(prompt=False, verify=False)
-    except wandb.Error as error:
-        raise InputError(f"The W&B credentials cannot be used: {error}") from None
-
 
 @contextlib.contextmanager
 def tracking(run: RunDirectory, spec: RunSpec, finish_seconds: float = FINISH_SECONDS) -> Iterator[None]:
@@ -136,7 +37,7 @@ def tracking(run: RunDirectory, spec: RunSpec, finish_seconds: float = FINISH_SE
 
     It logs the whole run, apart from the rows that W&B has already, so nothing is lost with a syncer that is killed.
     """
-    if _explicit_mode(spec) == "disabled":
+    if explicit_mode(spec) == "disabled":
         yield
         return
     ended = threading.Event()
@@ -158,14 +59,6 @@ def tracking(run: RunDirectory, spec: RunSpec, finish_seconds: float = FINISH_SE
             thread.join(finish_seconds)
             if thread.is_alive():
                 events.record("warning", message=f"W&B did not finish within {finish_seconds:g} s")
-
-
-def _quieten() -> None:
-    """Sets W&B's variables, and must come before its import. An offline run would otherwise send error reports."""
-    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
-    os.environ.setdefault("WANDB_SILENT", "true")
-    if os.environ.get("WANDB_MODE") == "":  # templated environments leave it empty, which W&B refuses
-        del os.environ["WANDB_MODE"]
 
 
 def _log_to_wandb(run: RunDirectory, spec: RunSpec, events: EventWriter, began: float, ended: threading.Event) -> None:
@@ -194,7 +87,7 @@ def _log_to_wandb(run: RunDirectory, spec: RunSpec, events: EventWriter, began: 
 
 def _start_tracker(run: RunDirectory, spec: RunSpec, events: EventWriter, ended: threading.Event) -> "wandb.Run | None":
     """Starts or resumes W&B's run. Returns None if W&B is disabled, or cannot be reached before `ended` is set."""
-    _quieten()
+    quieten()
     import wandb
 
     mode = requested_mode(spec) or ("online" if is_logged_in() else "offline")
@@ -243,6 +136,7 @@ class _Feed:
         self._tracker = tracker
         self._first_row = tracker.step
         self._series = Series(logged.timeline)
+        # The webhook has alarms of its own, so that it gets them while W&B is off or out of reach.
         self._alarms = Alarms(spec.wandb.alert_seconds, began)
         self.progress = self._series.progress
         self._faults = logged.faults

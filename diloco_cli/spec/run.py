@@ -13,10 +13,11 @@ from diloco_cli.errors import InputError
 from diloco_cli.spec import algorithm, sections
 from diloco_cli.spec.adapter import Adapter, Lora, adapted_weights
 from diloco_cli.spec.data import Data
+from diloco_cli.spec.dotted_keys import flatten
 from diloco_cli.spec.hardware import Slice
 from diloco_cli.spec.keys import Added, Fact, Integer, Section, is_auto
 from diloco_cli.spec.objective import Objective
-from diloco_cli.spec.platforms import UNSET, Platform, Scheduled, host_and_path
+from diloco_cli.spec.platforms import Platform, Scheduled, host_and_path
 from diloco_cli.spec.topology import (
     OWN_TRAIN_KEYS,
     SYNCER,
@@ -224,22 +225,6 @@ class RunSpec(Section):
         return self.declared_islands if self.method.has_syncer else 1
 
     @property
-    def method_label(self) -> str:
-        label = f"method={self.method.name}"
-        return f"{label}, compression={self.compression.codec}" if self.method.has_syncer else label
-
-    @property
-    def recipe_label(self) -> str:
-        """The lines that show the values of the keys that may have been `auto`."""
-        inner = _numbers(self.optimizer, "lr", "weight_decay", "momentum", "b1", "b2", "warmup_share")
-        tokenizer = "" if self.data.tokenizer in (None, UNSET) else f", tokenizer={self.data.tokenizer}"
-        label = f"Recipe: {self.optimizer.name} with {inner}; seq_len={self.train.seq_len}{tokenizer}"
-        if not self.method.has_syncer:
-            return label
-        outer = () if "outer" in self.plugins else ("outer_lr", "outer_momentum")
-        return f"{label}\nSyncing: {_numbers(self.method, 'period', 'fragments', *outer)}"
-
-    @property
     def islands(self) -> tuple[IslandSpec, ...]:
         """The islands that the run starts with, in merge order. Standbys come last, and are like the first pool's."""
         members: list[tuple[Shape, str]] = []
@@ -385,27 +370,3 @@ class RunSpec(Section):
         if isinstance(self.topology, Fleet):
             return self
         return self.with_values("topology", devices=self.pools["local"].slice.devices)
-
-
-def _numbers(section: Section, *keys: str) -> str:
-    """Returns `key=value` for each of the keys that the section has a number for."""
-    values = {key: getattr(section, key, None) for key in keys}
-    return ", ".join(f"{key}={value:g}" for key, value in values.items() if isinstance(value, int | float))
-
-
-def flatten(config: dict[str, Any]) -> dict[str, Any]:
-    """Removes one level of nesting: {"a": {"b": 1}} becomes {"a.b": 1}."""
-    flat: dict[str, Any] = {}
-    for name, value in config.items():
-        if isinstance(value, dict):
-            flat |= {f"{name}.{key}": inner for key, inner in value.items()}
-        else:
-            flat[name] = value
-    return flat
-
-
-def leaves(config: dict[str, Any]) -> dict[str, Any]:
-    """Removes every level of nesting, as `flatten` removes one."""
-    while any(isinstance(value, dict) for value in config.values()):
-        config = flatten(config)
-    return config

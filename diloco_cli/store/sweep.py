@@ -10,9 +10,10 @@ from typing import Any
 import msgspec
 
 from diloco_cli.errors import InputError
+from diloco_cli.spec.dotted_keys import flatten, leaves
 from diloco_cli.spec.keys import Fact
 from diloco_cli.spec.migrations import FORMER_DEFAULTS, SPEC_FORMAT, migrated
-from diloco_cli.spec.run import RunSpec, flatten, leaves
+from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.directory import SWEEP_INDEX, RunDirectory
 from diloco_cli.store.files.formats import read_document, write_document
 from diloco_cli.store.files.location import absolute, is_url

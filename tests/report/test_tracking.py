@@ -33,7 +33,7 @@ def test_a_login_is_found_without_a_prompt(credentials, tmp_path):
         environment["WANDB_API_KEY"] = "0" * 40
     if credentials == "netrc":
         (tmp_path / "netrc").write_text(f"machine 127.0.0.1:9\n  login user\n  password {'0' * 40}\n")
-    code = "from diloco_cli.report.tracking import is_logged_in; print(is_logged_in())"
+    code = "from diloco_cli.report.wandb_account import is_logged_in; print(is_logged_in())"
     result = subprocess.run([sys.executable, "-c", code], env=environment, capture_output=True, text=True, cwd=tmp_path)
     assert result.stdout.strip() == str(credentials != "none"), result.stderr
 

@@ -39,7 +39,8 @@ from diloco_cli.plan.recipe import RECIPE_KEYS
 from diloco_cli.spec.algorithm import TARGET, OptimizerBase
 from diloco_cli.spec.checks.unused_keys import unused_keys
 from diloco_cli.spec.checks.validation import TO_LAUNCH, validate
-from diloco_cli.spec.run import RunSpec, flatten
+from diloco_cli.spec.dotted_keys import flatten
+from diloco_cli.spec.run import RunSpec
 from diloco_cli.wording import did_you_mean
 from diloco_cli.worker.devices import flagged_count
 

@@ -14,9 +14,9 @@ from diloco_cli.plan.recipe import RECIPE_KEYS
 from diloco_cli.spec.algorithm import TARGET, Muon, Optimizer
 from diloco_cli.spec.architecture import Architecture
 from diloco_cli.spec.data import BYTES
+from diloco_cli.spec.dotted_keys import flatten
 from diloco_cli.spec.keys import AUTO
 from diloco_cli.spec.platforms import UNSET
-from diloco_cli.spec.run import flatten
 from diloco_cli.spec.sections import Model
 from diloco_cli.spec.weights import parameters_in, weights_of
 

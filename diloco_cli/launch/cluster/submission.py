@@ -17,7 +17,7 @@ from diloco_cli.launch.stopping import remind_of_idle_machines, stop
 from diloco_cli.plan.memory import SYNCER_PROCESS_BYTES
 from diloco_cli.plan.planner import Planner
 from diloco_cli.plan.schema import Plan
-from diloco_cli.report import sentences, tracking
+from diloco_cli.report import sentences, wandb_account
 from diloco_cli.spec.platforms import UNSET, Scheduled
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import SYNCER
@@ -134,14 +134,14 @@ def _with_tracking_settled(spec: RunSpec) -> RunSpec:
     """
     if not (isinstance(spec.platform, Scheduled) and spec.platform.runs_in_containers):
         return spec
-    mode = tracking.requested_mode(spec)
+    mode = wandb_account.requested_mode(spec)
     if not mode:
-        mode = "online" if tracking.api_key() else "offline"
+        mode = "online" if wandb_account.api_key() else "offline"
     if mode == "offline" and is_url(spec.run.dir or ""):
         print("W&B is off: offline, its files would be lost with the pod. Log in to W&B to have the run logged.")
         mode = "disabled"
     # Without its server's address, a pod would send the key to W&B's public one.
-    env = tracking.server_variables() if mode == "online" else {}
+    env = wandb_account.server_variables() if mode == "online" else {}
     return spec.with_values("wandb", mode=mode).with_values("platform", env=env | spec.platform.env)
 
 

@@ -17,7 +17,7 @@ from diloco_cli.spec.sections import Failure
 from diloco_cli.spec.topology import IslandSpec
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.history.events import EventWriter
-from diloco_cli.store.history.progress import IslandProgress
+from diloco_cli.store.history.island_progress import IslandProgress
 from diloco_cli.worker.processes import Child, Spawner
 from diloco_cli.worker.restart_rule import RestartRule
 

@@ -11,7 +11,7 @@ from diloco_cli.errors import InputError, as_bad_input, collecting, refuse
 from diloco_cli.launch.preparation.pairings import check_source, missing_source, shared_tokenizer
 from diloco_cli.plan.memory import may_overflow_this_machine
 from diloco_cli.plan.recipe import with_trial_recipe
-from diloco_cli.report.tracking import check_login
+from diloco_cli.report.wandb_account import check_login
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.sections import is_task_file
 from diloco_cli.spec.weights import parameters_in, trained

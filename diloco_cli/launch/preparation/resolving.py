@@ -16,6 +16,7 @@ from diloco_cli.errors import refuse
 from diloco_cli.launch.preparation.pairings import objective_problems
 from diloco_cli.launch.preparation.passes import describe_use_of_data, too_many_passes
 from diloco_cli.plan.recipe import with_recipe
+from diloco_cli.report.labels import method_label, recipe_label
 from diloco_cli.spec.data import CachedData
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.directory import RunDirectory
@@ -85,7 +86,7 @@ def resolve(
 
 def _introduction(spec: RunSpec, path: Location) -> list[str]:
     """Returns the lines that say what is trained, where, and on which islands."""
-    lines = [f"Training {spec.model.name} with {spec.method_label} in {path}", spec.recipe_label]
+    lines = [f"Training {spec.model.name} with {method_label(spec)} in {path}", recipe_label(spec)]
     if spec.run.shrunk:
         lines += ["This is a rehearsal. It changes:", *(f"  {change}" for change in spec.run.shrunk)]
     if spec.platform.single_device:

@@ -8,62 +8,12 @@ from diloco_cli.protocol.work_ledger import WorkLedger
 from diloco_cli.spec.faults import RunPosition
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.history.events import Event
+from diloco_cli.store.history.island_progress import IslandProgress
 from diloco_cli.store.history.meter import Meter
 
 REWARD_METRICS = "reward_accuracy", "reward_margin"  # of the steps of an objective that compares pairs
-_RECENT_STEPS = 50
-_STEPS_IN_A_LOSS = 5  # a mean over more would lag far behind a loss that is falling
 _ROUNDS_SINCE_A_CHECKPOINT = 4096  # if there are more, every second one is forgotten
-_ACTIVE = ("training", "evaluating", "waiting")
-_GONE = ("lost", "left", "done")
 _FREQUENT = ("round", "traffic")  # events that come often, and cannot change the number of devices
-
-
-@dataclass
-class IslandProgress:
-    """What a run's events say about one island."""
-
-    state: str = "starting"
-    pids: list[int] = field(default_factory=list)
-    devices: int = 0
-    extra: bool = False
-    straggling: str | None = None  # the cause
-    faulty: str | None = None  # why it was last found to compute wrong numbers
-    times_faulty: int = 0
-    times_lost: int = 0
-    is_retired: bool = False  # it has left on `diloco leave`, and nothing brings it back in this launch
-    step: int = 0
-    peak: float | None = None  # the tokens per second at the peak of its chips
-    bytes_up: int = 0
-    bytes_down: int = 0
-    link_gbps: float | None = None
-    round_trip_seconds: float | None = None
-    last_sign: float = 0.0  # when it last recorded anything itself, or came to the end of its start-up
-    ready: float = -1.0  # when it last took an active slot, or began to stand by
-    recent: list[Event] = field(default_factory=list)  # its last steps
-
-    @property
-    def is_active(self) -> bool:
-        return self.state in _ACTIVE
-
-    @property
-    def loss(self) -> float | None:
-        return self.recent_mean("loss", _STEPS_IN_A_LOSS)
-
-    def recent_mean(self, metric: str, steps: int = _RECENT_STEPS) -> float | None:
-        """Returns the mean over the last steps, or None if there are none, or one lacks it or was not finite."""
-        values = [step.get(metric) for step in self.recent[-steps:]]
-        known = [value for value in values if value is not None]
-        return sum(known) / len(known) if known and len(known) == len(values) else None
-
-    @property
-    def tokens_per_second(self) -> float:
-        if not (self.recent and self.is_active):
-            return 0.0
-        first = self.recent[0]
-        last = self.recent[-1]
-        seconds = last["time"] - first["time"] + first["seconds"]  # a step's time is that of its end
-        return sum(step["tokens"] for step in self.recent) / seconds
 
 
 @dataclass
@@ -161,13 +111,14 @@ class Progress:
         if "island" in event:
             island = self.islands.get(event["island"])
             if island is None:
-                island = self.islands[event["island"]] = IslandProgress()
+                island = IslandProgress()
+                self.islands[event["island"]] = island
             if island.is_retired and event["event"] != "traffic":  # it was cut off or starting, and has yet to hear
                 return
             if event["event"] == "step":
                 self._add_step(island, event)
                 return
-            self._add_to_island(island, event)
+            island.add(event)
         if event["event"] != "round":  # the meter can count the time of rounds and steps later
             self.meter.add(event, previous_time, self.latest)
         self._add_to_run(event)
@@ -266,16 +217,17 @@ class Progress:
                 self.eval_metrics = event.get("metrics", {})
                 self.eval_scores = event.get("scores", {})
             case {"event": "process_exited", "process": name} if name in self.islands:
-                self._mark_gone(self.islands[name], "lost")
+                self.islands[name].mark_gone("lost")
             case {"event": "run_end"}:
                 self.end = event
                 self._recount(event.get("tokens", self.tokens))
                 for island in self.islands.values():
-                    self._mark_gone(island, "done")
+                    island.mark_gone("done")
 
     def _add_launch(self, event: Event) -> None:
-        starting = {name: self._carried_over(name) for name in event["islands"]}
-        left = {name: self._carried_over(name, "left") for name in self.islands if name not in starting}
+        before = self.islands
+        starting = {name: before.get(name, IslandProgress()).carried_over("starting") for name in event["islands"]}
+        left = {name: island.carried_over("left") for name, island in before.items() if name not in starting}
         self.islands = starting | left
         self._launched_islands = list(starting)
         self.shards = {}
@@ -311,55 +263,8 @@ class Progress:
         device_seconds = sum(self.islands[name].devices * seconds for name, seconds in merged if name in self.islands)
         self._keep(event["round"], device_seconds, kept_tokens)
 
-    def _add_to_island(self, island: IslandProgress, event: Event) -> None:
-        kind = event["event"]
-        match kind:
-            case "traffic":
-                island.bytes_up += event["bytes_up"]
-                island.bytes_down += event["bytes_down"]
-                island.link_gbps = event.get("gbps") or island.link_gbps
-                island.round_trip_seconds = event.get("round_trip_seconds") or island.round_trip_seconds
-            case "island_started":
-                island.pids = event["pids"]
-                island.peak = event.get("peak")
-                island.last_sign = event["time"]
-                if event["time"] > island.ready:  # an island's events may be stored later than the syncer's
-                    island.state = "starting"
-                island.straggling = None
-                island.recent.clear()
-            case "island_joined":
-                island.state = "training"
-                island.devices = event["devices"]
-                island.extra = event["extra"]
-                island.last_sign = island.ready = event["time"]
-            case "island_standby":
-                island.state = "standby"
-                island.last_sign = island.ready = event["time"]
-            case "straggler":
-                island.straggling = None if event["action"] in ("recover", "replace") else event["cause"]
-            case "faulty_island":
-                island.faulty = event["reason"]
-                island.times_faulty += 1
-            case "island_left":
-                island.state = "left"
-                island.last_sign = event["time"]
-            case "island_lost":
-                island.state = "lost"
-                island.times_lost += 1
-            case "island_refused" if island.state == "starting":
-                self._mark_gone(island, "lost")
-            case "waiting" | "evaluating":
-                island.last_sign = event["time"]
-                if island.is_active:
-                    island.state = kind
-
     def _add_step(self, island: IslandProgress, event: Event) -> None:
-        island.step = event["step"]
-        island.last_sign = event["time"]
-        if island.state in _ACTIVE:
-            island.state = "training"
-        island.recent.append(event)
-        del island.recent[:-_RECENT_STEPS]
+        island.add_step(event)
         for source in event.get("repeats", ()):
             self.repeating.setdefault(source, event["time"])
 
@@ -428,15 +333,4 @@ class Progress:
 
     def _extras(self) -> list[IslandProgress]:
         """Returns the islands that train beyond the run's own slots, and are still there."""
-        return [island for island in self.islands.values() if island.extra and island.state not in _GONE]
-
-    def _carried_over(self, name: str, state: str = "starting") -> IslandProgress:
-        """Returns an island's progress at a new launch, in which only its running totals remain."""
-        before = self.islands.get(name, IslandProgress())
-        totals = "step", "bytes_up", "bytes_down", "times_faulty", "times_lost"
-        return IslandProgress(state, **{total: getattr(before, total) for total in totals})
-
-    def _mark_gone(self, island: IslandProgress, state: str) -> None:
-        if island.state not in _GONE:
-            island.state = state
-        island.pids = []
+        return [island for island in self.islands.values() if island.extra and not island.is_gone]

@@ -16,7 +16,7 @@ from diloco_cli.launch.cluster.gke.kubectl import JOBSETS, ROLE_LABEL, RUN_LABEL
 from diloco_cli.launch.cluster.gke.statuses import job_status
 from diloco_cli.launch.cluster.gke.syncer_watch import SyncerWatch
 from diloco_cli.launch.cluster.scheduler import JobStatus, NoAnswer, Role, Scheduler, announce, declared_roles, stem
-from diloco_cli.report import tracking, webhook
+from diloco_cli.report import wandb_account, webhook
 from diloco_cli.spec.platforms import UNSET, Cluster, Gke
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import SYNCER
@@ -180,7 +180,7 @@ class GkeScheduler(Scheduler):
         if self._clusters.holds_leader(cluster):
             values |= {security.CERTIFICATE_VARIABLE: of_syncer.certificate, security.KEY_VARIABLE: of_syncer.key}
             users_own = webhook.variables_for_leader(self._spec)
-            wandb_key = tracking.api_key() if self._spec.wandb.mode == "online" else None
+            wandb_key = wandb_account.api_key() if self._spec.wandb.mode == "online" else None
             if wandb_key:
                 users_own["WANDB_API_KEY"] = wandb_key
             announce(users_own, f"a Secret in {cluster.context}")

@@ -18,7 +18,7 @@ from diloco_cli.launch.cluster.ssh.ports import Routes
 from diloco_cli.launch.cluster.ssh.sessions import SESSION, START_SECONDS, start_attended
 from diloco_cli.launch.cluster.ssh.survey import survey
 from diloco_cli.launch.cluster.ssh.wheel import Wheel, build_wheel
-from diloco_cli.report import tracking, webhook
+from diloco_cli.report import wandb_account, webhook
 from diloco_cli.spec.data import token_places
 from diloco_cli.spec.platforms import UNSET, Ssh, host_and_path
 from diloco_cli.spec.run import RunSpec
@@ -184,7 +184,7 @@ class SshScheduler(Scheduler):
         run = self._run
         spec = self._spec
         last_epoch = self._epoch()
-        variables = tracking.variables_for_syncer(spec) | webhook.variables_for_leader(spec)
+        variables = wandb_account.variables_for_syncer(spec) | webhook.variables_for_leader(spec)
         forwarding = []
         files = {}
         if role.machine:
