@@ -36,9 +36,8 @@ def held_out_copies(sources: Sequence[tuple[TokenStream, Sequence[Span]]], start
     for documents in indexes:
         held_out = np.flatnonzero(documents.is_held_out)
         digests = documents.digests[held_out]
-        times_trained = np.searchsorted(trained_digests, digests, "right") - np.searchsorted(
-            trained_digests, digests, "left"
-        )
+        first_matches = np.searchsorted(trained_digests, digests, "left")
+        times_trained = np.searchsorted(trained_digests, digests, "right") - first_matches
         # A document of which only a part is held out is no copy of itself.
         copied = held_out[times_trained > documents.is_trained[held_out]]
         copies.append(list(zip(documents.begins[copied].tolist(), documents.ends[copied].tolist(), strict=True)))

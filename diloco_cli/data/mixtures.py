@@ -29,7 +29,11 @@ class _Mixture:
 
     def pick(self, position: int) -> Pick:
         offset = position - self.start
-        index, number = (0, offset) if self._picks is None else self._picks[offset]
+        if self._picks is None:
+            index = 0
+            number = offset
+        else:
+            index, number = self._picks[offset]
         source = self._used[index]
         return Pick(source, self._taken[source] + number)
 

@@ -65,7 +65,8 @@ class Charts:
 
         for label, run in self._runs.items():
             evaluations = np.array(run.evaluations, float).reshape(-1, 3).T
-            for kind, (seconds, tokens, loss) in {"training": run.steps(self._points), "held-out": evaluations}.items():
+            series_by_kind = {"training": run.steps(self._points), "held-out": evaluations}
+            for kind, (seconds, tokens, loss) in series_by_kind.items():
                 is_held_out = kind == "held-out"
                 style = self._trace_style(label, kind, stands_for_the_run=not is_held_out)
                 if is_held_out:

@@ -275,7 +275,7 @@ class Shape:
 
     @property
     def across_slices(self) -> dict[str, int]:
-        """For each mesh axis, the factor of its size that spans slices. Data goes first, and tensor only if it must."""
+        """The factor of each mesh axis's size that spans slices. Data goes first, and tensor only if it must."""
         slices_left = self.slices
         factors = {}
         for axis, size in self.mesh.sizes.items():

@@ -1,7 +1,6 @@
 """Where each part of a run is kept."""
 
 import dataclasses
-import hashlib
 import io
 import itertools
 import re
@@ -29,7 +28,7 @@ from diloco_cli.store.files.backups import BackedUpFiles
 from diloco_cli.store.files.formats import VERSIONS, check_version, read_if_intact, write_document
 from diloco_cli.store.files.location import Location, temporary_name
 from diloco_cli.store.paths import location_of
-from diloco_cli.store.personal import environment, state_folder, trust
+from diloco_cli.store.personal import environment, folder_for_run, trust
 
 SWEEP_INDEX = "sweep.json"
 TOKEN_COPIES = "tokens-"  # the prefix of the folders into which a host copies the run's tokens
@@ -112,7 +111,7 @@ class RunDirectory:
         """The folder of the logs and locks. An object can be neither appended to nor locked, so a bucket has none."""
         if not isinstance(self.path, Bucket):
             return Path(str(self.path), "logs")
-        folder = Path(str(_on_this_machine("logs", self.path)))
+        folder = Path(str(folder_for_run("logs", self.path)))
         folder.parent.mkdir(parents=True, exist_ok=True)
         return folder
 
@@ -316,13 +315,7 @@ def _secrets_of(path: Location) -> Location:
 
     An object in a bucket cannot be kept from those who read the rest, so there the secrets stay on this machine.
     """
-    return _on_this_machine("secrets", path) if isinstance(path, Bucket) else path / "secrets"
-
-
-def _on_this_machine(kind: str, bucket: Bucket) -> Location:
-    """Returns the folder in which this user keeps one kind of file of a run in a bucket."""
-    url_digest = hashlib.sha256(str(bucket).encode(errors="surrogatepass")).hexdigest()[:32]
-    return state_folder() / kind / url_digest
+    return folder_for_run("secrets", path) if isinstance(path, Bucket) else path / "secrets"
 
 
 def _create_first_free(files: Iterator[Location], spec: RunSpec) -> Location:

@@ -103,7 +103,8 @@ class _Batches:
                 return posixpath.join(self._root, str(number))
             config = self._space.hydra_config(point.overrides)
             hydra = config.hydra
-            hydra.job.num = hydra.job.id = number
+            hydra.job.num = number
+            hydra.job.id = number
             with using_hydra():
                 hydra.job.override_dirname = hydra.job.override_dirname.replace("++", "")
                 return posixpath.join(self._root, str(hydra.sweep.subdir))

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import json
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,9 +27,9 @@ from diloco_cli.data.readers import formats
 from diloco_cli.data.readers.stretches import Stretch, with_true_lines
 from diloco_cli.data.shards import checksums_name
 from diloco_cli.data.sources import TextSource
-from diloco_cli.errors import InputError, Problems, StorageError
+from diloco_cli.errors import InputError, Problems
 from diloco_cli.spec.data import FileData, TokenData
-from diloco_cli.store.files.location import is_url
+from diloco_cli.store.files.location import as_storage_error, is_url
 from diloco_cli.store.files.locks import waiting_for
 from diloco_cli.store.paths import location_of
 
@@ -75,7 +75,8 @@ class Preparation:
         If the tokens lose too much of the text, the folder stays unfinished, so that nothing can train on it.
         """
         path = self._folder.path
-        with _reporting(path), contextlib.nullcontext() if is_url(path) else waiting_for(Path(path, ".lock")):
+        lock = contextlib.nullcontext() if is_url(path) else waiting_for(Path(path, ".lock"))
+        with as_storage_error(path, "written"), lock:
             manifest = self._finished_manifest()
             if manifest:
                 losses.check(self._data, manifest)
@@ -89,7 +90,7 @@ class Preparation:
 
     def do_some(self, parts: Sequence[Part]) -> None:
         """Tokenizes only these parts. Other commands may do the others at the same time."""
-        with _reporting(self._folder.path):
+        with as_storage_error(self._folder.path, "written"):
             if not self._finished_manifest():
                 self._begin(is_shared=True)
                 self._tokenized(parts)
@@ -220,11 +221,3 @@ class Preparation:
         listed = {name for shard in manifest.shards for name in (shard.path, checksums_name(shard.path))}
         leftovers = [name for name in self._folder.entries() if WORK_FILE.fullmatch(name) and name not in listed]
         files.for_each_file(lambda name: (self._folder / name).remove(), [*leftovers, UNFINISHED])
-
-
-@contextlib.contextmanager
-def _reporting(folder: str) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise StorageError(folder, error) from None

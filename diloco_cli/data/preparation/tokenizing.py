@@ -86,14 +86,22 @@ class PartTokenizer:
         written = start.written
         try:
             for batch, encoded in self._encoded(part, start):
-                while len(fitting := encoded.ids[written : written + writer.room]):
+                while written < len(encoded.ids):
+                    fitting = encoded.ids[written : written + writer.room]
                     writer.write(fitting)
                     written += len(fitting)
                     tokens += len(fitting)
                     if not writer.room:
                         writer.finish_shard()
-                        place = {"stretch": batch.stretch, "piece": batch.piece, "written": written}
-                        self._store(part, PartRecord(start.recipe, writer.shards, False, counts, **place))
+                        record = PartRecord(
+                            start.recipe,
+                            writer.shards,
+                            counts=counts,
+                            stretch=batch.stretch,
+                            piece=batch.piece,
+                            written=written,
+                        )
+                        self._store(part, record)
                 written = 0
                 counts += batch.counts + encoded.counts
                 report(counts.characters, tokens)

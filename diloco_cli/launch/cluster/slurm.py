@@ -70,7 +70,7 @@ class SlurmScheduler(Scheduler):
     """Submits a batch script for each role, and follows and cancels the jobs by their names."""
 
     def __init__(self, spec: RunSpec) -> None:
-        self._spec = spec
+        super().__init__(spec)
         self._platform = cast(Slurm, spec.platform)
         self._prefix = f"{stem(spec)}-"
 

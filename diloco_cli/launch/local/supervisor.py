@@ -274,7 +274,7 @@ class SyncerSupervisor(Supervisor):
         return self._failure.syncer != "stop" and not self._syncer.give_up_reason
 
     def _handle_syncer_exit(self, exits: Exits) -> None:
-        """If the syncer has exited, restarts it, leaves it to the islands or fails the run, by `failure.syncer`."""
+        """Restarts a syncer that has exited, leaves it to the islands or fails the run, as `failure.syncer` says."""
         child = next((child for role, child in exits if role is self._syncer), None)
         if child is None:
             return

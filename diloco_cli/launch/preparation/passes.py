@@ -10,7 +10,7 @@ from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.weights import parameters_in
 
 _MAX_PASSES = 10
-_MAX_TOY_PARAMETERS = 10_000_000
+_MAX_TRIAL_PARAMETERS = 10_000_000
 
 
 def describe_use_of_data(spec: RunSpec, corpus: Corpus) -> Iterator[str]:
@@ -29,7 +29,7 @@ def describe_use_of_data(spec: RunSpec, corpus: Corpus) -> Iterator[str]:
 def too_many_passes(spec: RunSpec, corpus: Corpus) -> Iterator[str]:
     """Yields a problem for each source that the budget would repeat too often without the user asking for that."""
     asks_for_passes = spec.train.epochs and not spec.train.steps
-    if asks_for_passes or isinstance(spec.data, SyntheticData) or _is_toy(spec):
+    if asks_for_passes or isinstance(spec.data, SyntheticData) or _is_small_trial(spec):
         return
     setting = f"train.steps={spec.train.steps}" if spec.train.steps else f"train.tokens={spec.train.tokens}"
     passes = _passes(spec, corpus)
@@ -51,7 +51,7 @@ def _passes(spec: RunSpec, corpus: Corpus) -> list[float]:
     return [count / source.split.training.size for count, source in zip(taken, corpus.sources, strict=True)]
 
 
-def _is_toy(spec: RunSpec) -> bool:
+def _is_small_trial(spec: RunSpec) -> bool:
     """Says whether it is a small model on CPUs, as for trying things out on whatever text is at hand."""
     is_on_cpus = all(spec.computing(island.shape).chip.platform == "cpu" for island in spec.islands)
-    return is_on_cpus and parameters_in(spec.weights()) <= _MAX_TOY_PARAMETERS
+    return is_on_cpus and parameters_in(spec.weights()) <= _MAX_TRIAL_PARAMETERS

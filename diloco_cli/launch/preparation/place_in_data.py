@@ -45,14 +45,16 @@ class PlaceInData:
         shuffles = []
         for index, source in enumerate(corpus.sources):
             number = parent_numbers.get(corpus.source_fingerprints[index])
-            goes_on = number is not None and spec.train.seq_len == parent.train.seq_len
-            taken.append(taken_by_parent[number] if number is not None and goes_on else 0)
-            shuffles.append(mixtures.shuffles[number] if number is not None and goes_on else next_shuffle + index)
+            if number is not None and spec.train.seq_len == parent.train.seq_len:
+                taken.append(taken_by_parent[number])
+                shuffles.append(mixtures.shuffles[number])
+                tokens = wording.count(taken_by_parent[number] * spec.train.seq_len)
+                self.notes.append(f"{source.name} goes on after the {tokens} tokens that the parent took of it.")
+                continue
+            taken.append(0)
+            shuffles.append(next_shuffle + index)
             if number is None:
                 self.notes.append(f"{source.name} is new: the parent had no source with the same tokens.")
-            elif goes_on:
-                tokens = wording.count(taken[-1] * spec.train.seq_len)
-                self.notes.append(f"{source.name} goes on after the {tokens} tokens that the parent took of it.")
             else:
                 seen = min(1, taken_by_parent[number] / parent_corpus.sources[number].split.training.size)
                 self.notes.append(f"{source.name} is shuffled anew at this length. The parent saw {seen:.1%} of it.")

@@ -218,13 +218,12 @@ class Checkpoints:
             file_list = read_document(folder / list_name, "files") or {}
             files |= file_list["files"]
 
-        write_document(folder / _MANIFEST, "checkpoint", msgspec.to_builtins(manifest) | {"files": files})
-        (folder / _PUBLISHED).write(b"")
+        self.adopt(name, msgspec.structs.replace(manifest, files=files))
         for list_name in list_names:
             (folder / list_name).remove()
 
     def adopt(self, name: str, manifest: CheckpointManifest) -> None:
-        """Publishes a checkpoint whose files were copied from another run's."""
+        """Publishes a checkpoint whose manifest lists its files already, such as one copied from another run."""
         write_document(self.directory / name / _MANIFEST, "checkpoint", msgspec.to_builtins(manifest))
         (self.directory / name / _PUBLISHED).write(b"")
 

@@ -120,21 +120,21 @@ class Disk(Location):
         return self.path
 
     def read(self, start: int = 0, end: int | None = None) -> bytes | None:
-        with _reporting(self, "read"), if_present(), open(self.path, "rb") as file:  # noqa: PTH123
+        with as_storage_error(self, "read"), if_present(), open(self.path, "rb") as file:  # noqa: PTH123
             file.seek(start)
             return file.read(-1 if end is None else end - start)
         return None
 
     def entries(self) -> dict[str, int]:
         sizes = {}
-        with _reporting(self, "read"), if_present(), os.scandir(self.path) as entries:
+        with as_storage_error(self, "read"), if_present(), os.scandir(self.path) as entries:
             for entry in entries:
                 with if_present():
                     sizes[entry.name] = entry.stat(follow_symlinks=entry.is_file()).st_size  # a link may dangle
         return sizes
 
     def files(self, name: str) -> dict[str, int]:
-        with _reporting(self / name, "read"), if_present():  # a live run may be pruning the folder
+        with as_storage_error(self / name, "read"), if_present():  # a live run may be pruning the folder
             top = Path(self, name)
             paths = [top, *top.rglob("*")]
             return {path.relative_to(self).as_posix(): path.stat().st_size for path in paths if path.is_file()}
@@ -158,13 +158,13 @@ class Disk(Location):
 
     def extend(self, offset: int, content: bytes) -> None:
         self.guard()
-        with _reporting(posixpath.dirname(self.path), "written"), open(self.path, "r+b") as file:  # noqa: PTH123
+        with as_storage_error(posixpath.dirname(self.path), "written"), open(self.path, "r+b") as file:  # noqa: PTH123
             file.seek(offset)
             file.write(content)
 
     def remove(self) -> None:
         self.guard()
-        with _reporting(self, "removed"), if_present():
+        with as_storage_error(self, "removed"), if_present():
             if Path(self).is_dir():
                 shutil.rmtree(self)
             else:
@@ -176,7 +176,7 @@ class Disk(Location):
         self.guard()
         partial = Path(self).with_name(temporary_name(self.name))
         try:
-            with _reporting(partial.parent, "written"):
+            with as_storage_error(partial.parent, "written"):
                 partial.parent.mkdir(parents=True, exist_ok=True)
                 with os.fdopen(os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode), "wb") as file:
                     file.write(content)
@@ -203,7 +203,8 @@ def if_present() -> contextlib.suppress:
 
 
 @contextlib.contextmanager
-def _reporting(path: object, action: str) -> Iterator[None]:
+def as_storage_error(path: object, action: str) -> Iterator[None]:
+    """Turns an OSError of the block into a StorageError, which says that `path` cannot be `action`."""
     try:
         yield
     except OSError as error:

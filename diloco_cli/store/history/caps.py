@@ -1,4 +1,4 @@
-"""`train.max_cost` and `train.max_hours`."""
+"""Decides whether a run has reached one of its caps, `train.max_cost` and `train.max_hours`."""
 
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.history.meter import Reading
@@ -22,5 +22,8 @@ def reached_cap(spec: RunSpec, spent: Reading) -> str | None:
 
 
 def is_cap(reason: str) -> bool:
-    """Returns whether the reason for which a run has ended is one of `reached_cap`."""
+    """Returns whether the reason for which a run has ended is one of `reached_cap`.
+
+    It goes by the words, since a stop request and the event `run_end` store nothing else of why a run has ended.
+    """
     return reason.startswith(_REACHED)

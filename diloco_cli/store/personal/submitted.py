@@ -1,13 +1,11 @@
 """This user's copies of the specs that they have submitted, by which a run's jobs are found when its storage is out."""
 
 import contextlib
-import hashlib
 
 from diloco_cli.errors import DilocoError, StorageError
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.store.directory import RunDirectory
-from diloco_cli.store.files.location import absolute
-from diloco_cli.store.personal import environment, state_folder
+from diloco_cli.store.personal import environment, folder_for_run
 
 
 def remember(run: RunDirectory, spec: RunSpec) -> None:
@@ -31,5 +29,4 @@ def read_settings(run: RunDirectory) -> RunSpec:
 
 
 def _copy_of(run: RunDirectory) -> RunDirectory:
-    digest = hashlib.sha256(absolute(str(run.path)).encode(errors="surrogatepass")).hexdigest()[:32]
-    return RunDirectory(state_folder() / "submitted" / digest)
+    return RunDirectory(folder_for_run("submitted", run.path))

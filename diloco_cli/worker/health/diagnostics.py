@@ -21,7 +21,7 @@ from diloco_cli.spec.topology import Shape
 from diloco_cli.spec.weights import FLOAT32_BYTES
 from diloco_cli.store.files.formats import read_document, write_document
 from diloco_cli.store.files.location import Location, temporary_name
-from diloco_cli.store.paths import location_of
+from diloco_cli.store.personal import state_folder
 from diloco_cli.train.timing import host_name
 from diloco_cli.transport.file_service import RemoteLocation
 from diloco_cli.transport.framing import CHUNK_BYTES
@@ -140,8 +140,7 @@ def flags(readings: list[Reading], baseline: Mapping[str, float]) -> Iterator[st
 
 def baseline_file(shape: Shape) -> Location:
     """Returns the file that holds this host's earlier readings for the shape's kind of chip."""
-    folder = location_of(os.environ.get("XDG_STATE_HOME") or "~/.local/state")
-    return folder / f"diloco/baselines/{host_name()}.{shape.chip.name}.json"
+    return state_folder() / f"baselines/{host_name()}.{shape.chip.name}.json"
 
 
 def read_baseline(file: Location) -> dict[str, float]:

@@ -29,7 +29,7 @@ class GkeScheduler(Scheduler):
     """Keeps a JobSet for each role, a Secret in each cluster, and a Service for the syncer."""
 
     def __init__(self, spec: RunSpec) -> None:
-        self._spec = spec
+        super().__init__(spec)
         self._platform = cast(Gke, spec.platform)
         self._stem = stem(spec)
         self._clusters = Clusters(spec)
@@ -101,8 +101,7 @@ class GkeScheduler(Scheduler):
         """Returns the declared roles, and those of the islands that have joined, which may be in other regions."""
         roles = declared_roles(self._spec)
         with contextlib.suppress(DilocoError):  # the declared roles can be stopped without the run's storage
-            for file in sorted((self._run.path / "joins").entries()):
-                name = file.removesuffix(".yaml")
+            for name in sorted(self._run.joiners()):
                 spec = self._run.read_joiners_settings(name)
                 roles.append(Role(spec, spec.joiner(name)))
         return roles

@@ -40,7 +40,7 @@ class SshScheduler(Scheduler):
     """Starts, follows and stops a run's jobs on SSH hosts. Wherever a host is None, it is this machine."""
 
     def __init__(self, spec: RunSpec) -> None:
-        self._spec = spec
+        super().__init__(spec)
         self._platform = cast(Ssh, spec.platform)
         self._prefix = f"{stem(spec)}-"
         self._machine = functools.cache(functools.partial(Machine, spec=spec))
@@ -164,7 +164,7 @@ class SshScheduler(Scheduler):
             return self._declared_hosts()
 
     def _hosts_of_joiners(self) -> dict[str, str | None]:
-        joined = {name.removesuffix(".yaml") for name in (self._run.path / "joins").entries()}
+        joined = set(self._run.joiners())
         if joined:
             # The folder also has the joiners of earlier launches, which neither a session nor the progress knows.
             live_jobs = [name for name, state in restarter.states(f"{self._prefix}*").items() if state.is_alive]
