@@ -20,6 +20,13 @@ def test_a_dry_run_compiles_on_fake_devices_and_writes_nothing(tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.slow
+def test_a_dry_run_says_that_a_start_needs_a_source():
+    result = in_process("train", "data=preferences", "objective=dpo", "dry_run=true")
+    assert result.returncode == 0, result.stderr
+    assert "To start it: objective=dpo needs a model to compare with" in result.stdout
+
+
 def test_a_dry_run_for_gpus_names_the_extra_that_it_needs(monkeypatch):
     monkeypatch.setattr("importlib.util.find_spec", lambda _: None)
     result = in_process("train", "+experiment=single_gpu", "dry_run=gpu")
