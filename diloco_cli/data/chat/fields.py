@@ -76,8 +76,11 @@ def turns_in_cell(text: str) -> Any:
 
 def prompt_turns(field: str, value: Any, optional: Fields) -> list[Turn]:
     """Returns the turns of a prompt, none of which is trained on. A prompt that is text gets any `input` added."""
-    *earlier, last = (turn._replace(is_trained=False) for turn in turns_in(field, value, "user"))
-    for name in () if isinstance(value, list | Mapping) else _INPUT_FIELDS:
+    turns = [turn._replace(is_trained=False) for turn in turns_in(field, value, "user")]
+    if isinstance(value, list | Mapping):
+        return turns
+    *earlier, last = turns
+    for name in _INPUT_FIELDS:
         addition = read_text(f"the field {name}", optional.get(name))
         if addition.strip() not in ("", last.content.strip()):
             last = last._replace(content=f"{last.content}\n\n{addition}")

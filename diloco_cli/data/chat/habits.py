@@ -54,9 +54,10 @@ class Habits:
         if reasoning and not self.reasoning_key and self._knows_think_tags:
             content = _with_think_tags(reasoning, content)
 
-        message = (
-            self._call_style.message(content, turn.calls) if turn.calls else {"role": turn.role, "content": content}
-        )
+        if turn.calls:
+            message = self._call_style.message(content, turn.calls)
+        else:
+            message = {"role": turn.role, "content": content}
         if reasoning and self.reasoning_key:
             message[self.reasoning_key] = reasoning
         return {**message, **turn.others}

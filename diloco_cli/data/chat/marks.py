@@ -1,4 +1,4 @@
-"""The three high bits of a stored id, which say what packing knows of the token. Plain text has neither set.
+"""The three high bits of a stored id, which say what packing knows of the token. Plain text has none of them set.
 
 The functions take NumPy or JAX arrays.
 """

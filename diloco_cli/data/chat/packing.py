@@ -60,9 +60,14 @@ class ConversationEncoder:
             if longest > length:
                 needed_lengths[math.ceil((longest - 1) / _LENGTH_STEP) * _LENGTH_STEP] += 1
                 examples = self._cut_pair(*examples) if piece.is_pair else self._cut(examples)
-                cut += bool(examples)
-                dropped += not examples
-            kept += [_joined(*examples)] if piece.is_pair and examples else examples
+                if not examples:
+                    dropped += 1
+                    continue
+                cut += 1
+            if piece.is_pair:
+                kept.append(_joined(*examples))
+            else:
+                kept += examples
 
         sequences = pack(kept, length)
         ids = marks.ids_of(np.concatenate([np.empty(0, self.dtype), *kept]))  # it may be that nothing is kept

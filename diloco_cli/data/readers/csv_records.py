@@ -15,7 +15,7 @@ from diloco_cli.data.readers.records import BadRecord, Cells, Record, Schema
 from diloco_cli.errors import InputError
 from diloco_cli.spec.data import FileData
 
-_DELIMITERS = ",;\t|"
+DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"  # for a single column, whose text may have any of them unquoted
 _HEADER_WITHIN_LINES = 20
 _UNQUOTE = "If its quotation marks are ordinary characters, set data.csv_quotes=false."
@@ -59,7 +59,7 @@ def _are_blank(texts: Iterable[str]) -> bool:
 
 def _header(name: str, top: Sequence[str], schema: Schema) -> _CsvHeader:
     """Returns the first row that names the fields, with the delimiter that gives it the most cells."""
-    rows_by_delimiter = {delimiter: list(_numbered_rows(top, delimiter)) for delimiter in _DELIMITERS}
+    rows_by_delimiter = {delimiter: list(_numbered_rows(top, delimiter)) for delimiter in DELIMITERS}
     candidates = []
     for delimiter, rows in rows_by_delimiter.items():
         candidate = _header_candidate(schema, rows, delimiter)

@@ -97,9 +97,9 @@ def _can_be_entered(kind: str, head: bytes, data: FileData) -> bool:
         return False
     beginning = re.sub(r"\r\n?", "\n", head.decode("utf-8-sig", "replace"))
     if kind == "text" and isinstance(data, TextData):
-        return not next(
-            plain_text.read("", [beginning], data)
-        ).is_misread  # that would count for its first stretch only
+        # A file that looks like another format is read whole, or only its first stretch would count as misread.
+        first_piece = next(plain_text.read("", [beginning], data))
+        return not first_piece.is_misread
     return kind == "jsonl" and json_records.is_by_lines(beginning)
 
 

@@ -7,6 +7,7 @@ import re
 from collections.abc import Iterable, Iterator
 
 from diloco_cli.data.readers import records
+from diloco_cli.data.readers.csv_records import DELIMITERS
 from diloco_cli.data.readers.pieces import Piece, of_document
 from diloco_cli.spec.data import TextData
 
@@ -113,7 +114,7 @@ def _doubt(text: str, data: TextData, starts_file: bool) -> str:
 def _is_table(text: str, field: str) -> bool:
     """Says whether the text begins with a header that names the field, or with any header and rows as wide as that."""
     header, *rows = text.splitlines()[:_TABLE_LINES] or [""]
-    for delimiter in ",;\t|":
+    for delimiter in DELIMITERS:
         names = [cell.strip('" ') for cell in header.split(delimiter)]
         if len(names) < 2:
             continue

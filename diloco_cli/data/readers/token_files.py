@@ -130,8 +130,10 @@ def _datatrove_layout(file: File) -> IdLayout | None:
     documents = indexes[0].size // _DATATROVE_END.size if indexes else 0
     if not documents:
         return None
-    (ids,) = _DATATROVE_END.unpack(_bytes_of(indexes[0].path, (documents - 1) * 8, documents * 8))
-    return IdLayout("datatrove", np.dtype("<u4" if file.size > 2 * ids else "<u2"), 0, ids, documents)
+    index_end = documents * _DATATROVE_END.size
+    (ids,) = _DATATROVE_END.unpack(_bytes_of(indexes[0].path, index_end - _DATATROVE_END.size, index_end))
+    dtype = np.dtype("<u4" if file.size > 2 * ids else "<u2")
+    return IdLayout("datatrove", dtype, offset=0, ids=ids, documents=documents)
 
 
 def _flat_layout(file: File, head: bytes, data: TokenData, tokenizer: Tokenizer) -> IdLayout:

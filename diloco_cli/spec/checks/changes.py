@@ -66,7 +66,7 @@ def split_settings(spec: RunSpec) -> dict[str, object]:
 
 def _fixed_differences(stored: RunSpec, wanted: RunSpec) -> Iterator[tuple[str, Any, Any]]:
     """Yields each key that differs although checkpoints depend on it."""
-    fixed = set(wanted.keys_with(Fact.FIXED)) - {"model.scan"}  # the one key of a model that no weight depends on
+    fixed = set(wanted.keys_with(Fact.FIXED)) - {"model.scan"}  # it changes only how the layers are compiled
     if not stored.method.is_synchronous:
         fixed.remove("method.overlap")  # only a synchronous method's snapshot holds rounds in flight
     return (difference for difference in _differences(stored, wanted) if difference[0] in fixed)
