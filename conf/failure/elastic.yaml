@@ -8,7 +8,7 @@ backoff_seconds: 0.2  # delay before a restart; it doubles, up to a minute, whil
 shrink_seconds: 120  # how long an island waits for a lost host before it uses a smaller mesh; null: it never shrinks
 
 startup_seconds: 900  # timeout for a process to start and compile
-gather_seconds: 30  # how long the first ready island waits for the others; synchronous methods wait up to startup_seconds
+gather_seconds: 30  # how long the first ready island waits for the others; it waits up to startup_seconds for a quorum, and under synchronous methods for all
 heartbeat_seconds: 20  # an island or the syncer counts as lost after this many seconds of silence
 progress_seconds: 300  # an island counts as stuck if one step takes longer than this
 claim_seconds: 5  # how long the syncer's leader lease lasts unless it is renewed

@@ -167,6 +167,15 @@ def test_islands_start_together_but_not_later_than_the_gathering_time():
     assert early.anchors == world.islands["island-2"].anchors
 
 
+def test_no_island_starts_before_there_is_a_quorum():
+    world = world_of("topology.count=3", "failure.gather_seconds=10", "failure.quorum=2")
+    Island(world, "island-0")
+    world.at(40, Island, world, "island-1")
+    world.at(60, Island, world, "island-2")
+    joined = {event["island"]: event["time"] for event in world.run().recorded("island_joined")}
+    assert joined == pytest.approx({"island-0": 40, "island-1": 40, "island-2": 60}, abs=1)
+
+
 def test_a_stop_ends_every_island():
     world = world_of()
     islands = world.add_islands()

@@ -37,7 +37,8 @@ class Admission:
         self._state = restored.state
         self._was_rolled_back = restored.interventions.rollbacks > 0
         self._gathering = True  # the first islands wait for each other, so that they begin together
-        self.deadline = math.inf  # when the gathering ends
+        self._gathers_until = math.inf
+        self.deadline = math.inf  # when the gathering ends, unless an event comes first
         self.started = False  # some island has been started in this epoch
 
     def advance(self, now: float) -> None:
@@ -62,16 +63,22 @@ class Admission:
             self._activate(activated, snapshot, now)
 
     def _check_gathering(self, now: float) -> None:
-        """Sets the gathering's deadline once an island has connected, and ends the gathering at that deadline."""
-        if self._gathering and self._membership.members:
-            failure = self._settings.failure
-            if self.has_survivors:
-                seconds = min(failure.gather_seconds, failure.claim_seconds / 2)
-            else:
-                seconds = self._rounds.gather_seconds
-            if seconds == math.inf:  # the islands that are there hold their accelerators meanwhile
-                self._membership.limit_start_up(now)
-            self.deadline = min(self.deadline, now + seconds)
+        """Sets the gathering's deadline once an island has connected, and ends the gathering after that deadline."""
+        if not (self._gathering and self._membership.members):
+            self.deadline = math.inf
+            return
+        failure = self._settings.failure
+        if self.has_survivors:
+            seconds = min(failure.gather_seconds, failure.claim_seconds / 2)
+        else:
+            seconds = self._rounds.gather_seconds
+        if seconds == math.inf:  # the islands that are there hold their accelerators meanwhile
+            self._membership.limit_start_up(now)
+        self._gathers_until = min(self._gathers_until, now + seconds)
+
+        # Islands below the quorum would spend the budget on steps that no round can merge.
+        lacks_quorum = len(self._membership.members) < failure.quorum and not self.has_survivors
+        self.deadline = math.inf if lacks_quorum else self._gathers_until
         if now >= self.deadline:
             self._stop_gathering()
 
