@@ -10,6 +10,7 @@ from diloco_cli.algorithm.fragments import Values
 from diloco_cli.cli.config.compose import compose_spec
 from diloco_cli.errors import DilocoError, InputError, refuse
 from diloco_cli.launch.cluster.submission import confirm_together
+from diloco_cli.launch.preparation.pairings import check_pairings
 from diloco_cli.launch.run_process import RunProcess
 from diloco_cli.launch.starting import obstacles
 from diloco_cli.plan.planner import Planner
@@ -41,7 +42,8 @@ def compose(*overrides: str, config_dir: AnyPath | None = None) -> RunSpec:
 
 
 def plan(spec: RunSpec) -> Plan:
-    """Returns the estimates for a run, with the same fields as `diloco plan --json`."""
+    """Returns the estimates for a run, with the same fields as `diloco plan --json`. It refuses what that refuses."""
+    check_pairings(spec)
     return Planner(spec).plan()
 
 

@@ -3,6 +3,7 @@ import re
 
 import pytest
 
+from diloco_cli import api
 from diloco_cli.data.tokenizer import Tokenizer
 from diloco_cli.errors import InputError
 from diloco_cli.launch.preparation.preflight import check_new_run
@@ -237,10 +238,26 @@ def test_the_plan_refuses_a_source_as_training_does(tmp_path):
         assert (planned.returncode, cause in planned.stderr) == (2, True), planned.stderr
         with pytest.raises(InputError, match=re.escape(planned.stderr.strip())):
             check_new_run(make_spec(source, override))
+        with pytest.raises(InputError, match=re.escape(planned.stderr.strip())):
+            api.plan(make_spec(source, override))
+
+
+def test_the_api_refuses_to_plan_an_objective_that_the_command_refuses():
+    planned = in_process("plan", "objective=dpo")
+    assert planned.returncode == 2
+    with pytest.raises(InputError, match=re.escape(planned.stderr.strip())):
+        api.plan(make_spec("objective=dpo"))
 
 
 def test_a_plan_without_the_model_to_adapt_says_that_a_start_needs_one():
     assert in_process("plan", "adapter=lora").stdout.endswith("Name one with init.source.\n")
+
+
+@pytest.mark.parametrize("flags", [["--json"], ["-m", "seed=1,2"], ["-m", "seed=1,2", "--json"]])
+def test_json_and_sweeps_have_that_note_once_on_stderr(flags):
+    planned = in_process("plan", "adapter=lora", *flags)
+    assert planned.stderr == "To start it: adapter=lora needs a trained model to adapt. Name one with init.source.\n"
+    assert "To start it" not in planned.stdout
 
 
 def test_pools_in_other_places_are_machines_of_their_own(monkeypatch):

@@ -6,6 +6,8 @@ examples:
   diloco plan -m +experiment=gemma12b compression=int4,int8 method.period=24,48
 """
 
+import sys
+
 from diloco_cli.cli.arguments import COMPOSING, JSON, MULTIRUN, Options
 from diloco_cli.cli.config.sweep_space import as_json, composed_points
 from diloco_cli.errors import collecting
@@ -38,7 +40,10 @@ def run(options: Options) -> int:
         _, planner = planners[0]
         console.print(render(planner.spec, plan))
         console.print("\n".join(plan.remedies) or "The run fits.", soft_wrap=True)
-        needed_to_start = missing_source(planner.spec)
-        if needed_to_start:
-            console.print(f"To start it: {needed_to_start}", soft_wrap=True)
+
+    # Programs read the JSON and a sweep's table, so the notes stay out of those.
+    stream = sys.stderr if options.json or options.multirun else sys.stdout
+    notes = dict.fromkeys(missing_source(spec) for _, spec in points)
+    for note in filter(None, notes):
+        print(f"To start it: {note}", file=stream)
     return 0
