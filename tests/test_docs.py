@@ -37,18 +37,24 @@ SMALLER = {
 }
 
 
-def blocks(language):
-    return [each for page in PAGES for each in re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.S)]
+def blocks(language, pages=PAGES):
+    return [each for page in pages for each in re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.S)]
 
 
 def prose(page):
     return re.sub(r"```.*?```", "", page.read_text(), flags=re.S)
 
 
-def shown_commands():
-    lines = (line for block in blocks("sh") for line in block.replace("\\\n", "").splitlines())
+def shown_commands(pages=PAGES):
+    lines = (line for block in blocks("sh", pages) for line in block.replace("\\\n", "").splitlines())
     commands = (" ".join(line.partition("  #")[0].split()) for line in lines)
     return list(dict.fromkeys(each for each in commands if re.match(r"(\w+=\S+ )?diloco |eval ", each)))
+
+
+def with_its_pages(command):
+    """A test's name, by which `-k getting-started` chooses the commands of a page."""
+    pages = [page.stem for page in PAGES if command in shown_commands([page])]
+    return f"{' '.join(pages)}: {command}"
 
 
 def smaller(command):
@@ -115,7 +121,7 @@ def test_a_launch_that_cannot_run_here_has_a_sound_config(command, folder, monke
 
 
 @pytest.mark.docs
-@pytest.mark.parametrize("command", list(filter(is_within_reach, shown_commands())))
+@pytest.mark.parametrize("command", list(filter(is_within_reach, shown_commands())), ids=with_its_pages)
 def test_a_command_runs(command, folder):
     path = f"{Path(DILOCO).parent}{os.pathsep}{os.environ['PATH']}"
     result = diloco("-c", smaller(command), program="bash", cwd=folder, PATH=path)
