@@ -2,46 +2,17 @@
 
 import hashlib
 import itertools
-import json
-import random
-from collections import Counter
 
 import pytest
 
-from diloco_cli.data.order import DataOrder
-from diloco_cli.protocol.positions import listed
-from diloco_cli.store.checkpointing.checkpoints import Checkpoints
 from diloco_cli.store.directory import RunDirectory
 from support.command import QUICK, Background, diloco, events, in_process, result_of, summary, train
-from support.corpora import saved, trained_tokenizer
+from support.corpora import trained_tokenizer
+from support.stages import assert_each_stage_has_its_shares, corpus, shares, source, trained_rows, two_stages
 
 pytestmark = pytest.mark.slow
 
-STAGES = "data.weights=[3,1]", "data.stages=[{at_share:0.5,weights:[1,4]}]"
-
-
-def source(folder, name):
-    """Random words in letters of its own, so that no two sequences are equal and each shows its source."""
-    chance, letters = random.Random(name), {"web": "abcdef", "maths": "012345", "code": "UVWXYZ"}[name]
-    lines = (json.dumps({"text": "".join(chance.choices(letters, k=300))}) + "\n" for _ in range(800))
-    return saved(folder, "".join(lines), f"{name}.jsonl")
-
-
-def corpus(folder, *names):
-    return "data=text", f"data.paths=[{','.join(str(source(folder, name)) for name in names)}]"
-
-
-def trained_rows(run, checkpoint=None):
-    """The sequences that are in a checkpoint's model, of those that the run itself trained on, in its order."""
-    directory = RunDirectory(run)
-    spec, checkpoints = directory.read_spec(), Checkpoints(directory.checkpoints)
-    done = checkpoints.entry(checkpoint or checkpoints.newest()).manifest.state.done(spec.data.block_size)
-    first = spec.data.start.position if spec.data.start else 0
-    return DataOrder.of(spec).rows([position for position in listed(done.spans) if position >= first])
-
-
-def shares(rows):
-    return {name.rpartition("/")[2]: count / len(rows) for name, count in Counter(row.source for row in rows).items()}
+STAGES = two_stages(at_share=0.5)
 
 
 def digest(folder):
@@ -145,10 +116,6 @@ def test_a_staged_run_under_a_storm_keeps_each_stages_shares_and_replays(tmp_pat
     run = tmp_path / "run"
     result = train(run, *QUICK, *storm, "train.tokens=100000", *corpus(tmp_path, "web", "maths"), *STAGES)
     assert len(events(run, "chaos")) >= 2
-    rows = trained_rows(run)
-    assert len({row.tokens.tobytes() for row in rows}) == len(rows) == 100_000 // 32
-    half = len(rows) // 2
-    assert shares(rows[:half]) == pytest.approx({"web.jsonl": 0.75, "maths.jsonl": 0.25}, abs=0.01)
-    assert shares(rows[half:]) == pytest.approx({"web.jsonl": 0.2, "maths.jsonl": 0.8}, abs=0.01)
+    assert_each_stage_has_its_shares(run, at_share=0.5, sequences=100_000 // 32)
     assert diloco("replay", run).returncode == 0
     assert summary(run / "replay")["model_hash"] == result["model_hash"]

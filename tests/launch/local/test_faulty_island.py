@@ -6,19 +6,25 @@ import pytest
 
 from support.command import QUICK, diloco, events, in_process, summary, train
 from support.divergence import spiked
+from support.stages import assert_each_stage_has_its_shares, corpus, two_stages
 
 pytestmark = pytest.mark.slow
 
 
 def test_it_is_named_reset_and_replaced_and_the_run_replays(tmp_path):
+    """The syncer has shards, and the mixture changes between the island's resets."""
+    run = tmp_path / "run"
     job = *QUICK, "train.steps=300", "train.min_step_seconds=0.03", "failure.max_restarts=0"
-    fault = "chaos.faults=[{kind:negate,target:island-1,at_step:20,seconds:1000}]"
-    result = train(run := tmp_path / "run", *job, fault)
+    data = *corpus(tmp_path, "web", "maths"), *two_stages(at_share=0.3)  # the fault begins at 0.25
+    result = train(run, *job, *data, "topology.syncer_shards=2", "chaos=faulty_island")
+    (fault,) = events(run, "chaos")
+    victim = fault["target"]
     assert (result["state"], result["rollbacks"], result["eval_loss"] < 3) == ("finished", 0, True)
     namings = [(event["island"], event["action"]) for event in events(run, "faulty_island")]
-    assert namings == [("island-1", "reset")] * 3 + [("island-1", "replace")]
-    assert [event["island"] for event in events(run, "island_started")].count("island-1") == 2
+    assert namings == [(victim, "reset")] * 3 + [(victim, "replace")]
+    assert [event["island"] for event in events(run, "island_started")].count(victim) == 2
     assert result["repeated_tokens"] > 0
+    assert_each_stage_has_its_shares(run, at_share=0.3, sequences=300 * 2 * 4)
     assert diloco("replay", run).returncode == 0
     assert summary(run / "replay")["model_hash"] == result["model_hash"]
 
