@@ -100,3 +100,20 @@ def test_an_island_that_hardly_moves_does_not_put_the_blame_on_the_other():
     sick.fault = FAULTS["shrink"]
     sick.amplification = 0.1
     assert "island-1" not in dict(named(world.run()))
+
+
+@pytest.mark.parametrize("other_speed", [1.1, 1.3, 1.5, 2])
+@pytest.mark.parametrize("period", [1, 3])
+def test_what_the_codec_left_of_a_contribution_is_no_fault_in_the_next_one(period, other_speed, monkeypatch):
+    """At the end of a short run the rate falls so fast that this remainder is larger than the steps themselves."""
+    last_peaks = {}
+
+    def peak_with_remainder(island, header):
+        place = island, header.round % period
+        last_peaks[place] = header.rates + last_peaks.get(place, 0) / 14  # half a step of int4
+        return last_peaks[place]
+
+    monkeypatch.setattr(Island, "peak_of", peak_with_remainder)
+    short_run = f"method.period={period}", f"method.fragments={period}", f"train.steps={3 * period}"
+    world, _ = fleet(2, *short_run, "data.block_size=1", speeds=[1, other_speed])
+    assert (world.run().end.state, named(world)) == ("finished", [])

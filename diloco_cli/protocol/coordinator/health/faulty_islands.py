@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 
 from diloco_cli.protocol import messages as m
@@ -25,6 +25,7 @@ class FaultyIslands:
         self._steps = StepChecks(settings.failure.max_loss_rise)
         self._ages: Counter[Member] = Counter()  # steps on this connection
         self._last_merged: dict[Member, m.Contribution] = {}
+        self._merged_peaks: defaultdict[Member, dict[int, float]] = defaultdict(dict)  # the last one, by fragment
         self._offences: Counter[str] = Counter()  # by island: how often it has been dismissed
         self._clean_streak: Counter[str] = Counter()  # by island: the steps in its contributions since its last offence
         self.left_out: dict[Member, str] = {}  # the islands that a round has refused to merge, each with the reason
@@ -41,6 +42,7 @@ class FaultyIslands:
     def leave(self, member: Member) -> None:
         del self._ages[member]
         self._last_merged.pop(member, None)
+        self._merged_peaks.pop(member, None)
         self.left_out.pop(member, None)
 
     def objection_to_step(self, member: Member, report: m.Stepped) -> str | None:
@@ -67,7 +69,10 @@ class FaultyIslands:
         """
         accepted = {}
         for member, contribution in contributions.items():
-            limit = self._limit(member, contributions)
+            fragment = self._settings.fragment(contribution.round)
+            # A contribution also holds what the codec left out of the last one, however low the rate has fallen since.
+            most_left_out = self._merged_peaks[member].get(fragment, 0.0)
+            limit = max(self._limit(member, contributions), most_left_out)
             if contribution.peak > limit:
                 self.left_out[member] = (
                     f"its contribution held a change of {contribution.peak:.3g}, "
@@ -75,6 +80,7 @@ class FaultyIslands:
                 )
             else:
                 accepted[member] = contribution
+                self._merged_peaks[member][fragment] = contribution.peak
                 self._count_as_clean(member.name, contribution.steps)
         self._last_merged |= accepted
         return accepted
