@@ -9,11 +9,16 @@ from diloco_cli.spec.platforms import UNSET
 from diloco_cli.spec.run import RunSpec
 
 
+def lacks_data_for_its_budget(spec: RunSpec) -> bool:
+    """Returns whether the budget is in epochs of data that has not been named."""
+    return not spec.is_budget_known and UNSET in getattr(spec.data, "paths", ())
+
+
 def with_epoch_measured(spec: RunSpec) -> RunSpec:
     """Returns the spec with its recipe. For a budget in epochs, this prepares the data, and records its size."""
     if spec.is_budget_known:
         return with_recipe(spec)
-    if UNSET in getattr(spec.data, "paths", ()):
+    if lacks_data_for_its_budget(spec):
         raise InputError(
             f"train.epochs={spec.train.epochs:g} depends on the size of the data. Set data.paths, or train.tokens."
         )

@@ -17,7 +17,8 @@ def test_it_saves_a_baseline_and_flags_what_falls_below_it(tmp_path):
     baseline = json.loads(file.read_text())
     baseline["readings"]["cpu:0: matrix products"] *= 1000
     file.write_text(content := json.dumps(baseline))
-    result = diloco("doctor", "--quick", XDG_STATE_HOME=str(tmp_path / "state"))
+    without_its_data = "data=chat", "train.epochs=2"  # a machine is checked before the run's budget can be known
+    result = diloco("doctor", *without_its_data, "--quick", XDG_STATE_HOME=str(tmp_path / "state"))
     assert (result.returncode, file.read_text()) == (1, content)
     assert "cpu:0: matrix products is at" in result.stdout
 

@@ -19,7 +19,9 @@ from diloco_cli.cli.arguments import COMPOSING, JSON, Argument, Options, flag
 from diloco_cli.cli.config.compose import compose_spec
 from diloco_cli.errors import InputError, warn
 from diloco_cli.launch.cluster.ssh.health_checks import Examination
+from diloco_cli.plan.budget import lacks_data_for_its_budget
 from diloco_cli.plan.planner import Planner
+from diloco_cli.plan.recipe import with_trial_recipe
 from diloco_cli.plan.schema import Plan
 from diloco_cli.report.console import plain_console
 from diloco_cli.spec.hardware import GIB
@@ -42,6 +44,8 @@ ARGUMENTS = (
 
 def run(options: Options) -> int:
     spec = compose_spec(options.overrides, options.config_dir, options.config_name, needed=())
+    if lacks_data_for_its_budget(spec):
+        spec = _as_a_long_run(spec)
     if options.pool and options.pool not in spec.pools:
         raise InputError(f"--pool {options.pool} must be {one_of(spec.pools)}.")
     pools = [options.pool] if options.pool else list(spec.pools)
@@ -56,6 +60,12 @@ def run(options: Options) -> int:
     else:
         _show(findings)
     return 1 if findings.flags else 0
+
+
+def _as_a_long_run(spec: RunSpec) -> RunSpec:
+    """Returns the spec with a made-up budget, so that machines can be measured before there is any data."""
+    spec = with_trial_recipe(spec).with_budget_pinned()
+    return spec.with_values("checkpoint", milestone_tokens=None)  # those of a made-up budget could fill any disk
 
 
 def _over_ssh(spec: RunSpec, plan: Plan, pools: list[str], options: Options) -> int:
