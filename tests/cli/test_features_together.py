@@ -4,7 +4,6 @@ import pytest
 
 from support.command import QUICK, SHORT_CYCLE, diloco, events, summary, train
 from support.divergence import poisoned
-from support.tuning import tuning_job
 
 pytestmark = pytest.mark.slow
 
@@ -31,11 +30,6 @@ def test_experts_with_shards(tmp_path):
     train_and_replay(run := tmp_path / "run", *model, *job, SHARDS, *killing("shard-1"))
     assert events(run, "shard_lost")
     assert any("router_drift" in each for each in events(run, "round"))
-
-
-def test_an_adapter_with_the_sparse_codec(tmp_path):
-    train_and_replay(run := tmp_path / "run", *tuning_job(tmp_path), "compression=sparse", *killing("island-1"))
-    assert events(run, "island_lost")
 
 
 def test_a_rollback_with_shards(tmp_path):

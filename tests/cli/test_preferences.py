@@ -8,29 +8,20 @@ import numpy as np
 import pytest
 
 from diloco_cli.weights.source import load, open_source
-from support.chats import jsonl, questions, turns
 from support.command import Background, diloco, events, in_process, result_of, summary, train
-from support.tuning import tuning_job
+from support.tuning import preference_job
 
 pytestmark = pytest.mark.slow
 
 EXAMPLES = Path(__file__).parents[2] / "docs/examples"
 
 
-def job_in(root):
-    pairs = [{"chosen": turns(question, "yes"), "rejected": turns(question, "no")} for question, _ in questions(200)]
-    data = "data=preferences", f"data.paths={jsonl(root / 'pairs.jsonl', pairs)}", "train.seq_len=128"
-    return *(
-        key for key in tuning_job(root) if not key.startswith(("data=", "data.paths", "optimizer.lr", "train.seq"))
-    ), *data
-
-
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
-    """Trains by DPO over an nf4 base. An island is killed, and the run is then resumed for further steps."""
+    """Trains by DPO over an nf4 base, with the sparse codec. An island is killed, and the run is then resumed."""
     root = tmp_path_factory.mktemp("dpo")
-    job = *job_in(root), "objective=dpo", "adapter.base_dtype=nf4", "optimizer.lr=0.002", "train.steps=30"
-    with Background.train(root / "run", *job, "train.min_step_seconds=0.15") as live:
+    job = *preference_job(root), "objective=dpo", "adapter.base_dtype=nf4", "optimizer.lr=0.002", "train.steps=30"
+    with Background.train(root / "run", *job, "compression=sparse", "train.min_step_seconds=0.15") as live:
         live.until("step", island="island-1", step=5)
         os.kill(live.pid("island-1"), signal.SIGKILL)
         assert live.wait() == 0, live.output
@@ -44,8 +35,10 @@ def test_it_starts_at_its_reference_and_learns_the_preference(run):
     first = events(run, "step")[0]
     assert (first["loss"], first["reward_margin"]) == pytest.approx((np.log(2), 0), abs=1e-5)
     assert summary(run)["eval_metrics"]["reward_accuracy"] == 1
-    assert summary(run)["eval_loss"] < 0.3
+    assert summary(run)["eval_loss"] < 0.6  # in so few rounds, the sparse codec has sent only a part of the change
+    assert events(run, "island_lost")
     assert not events(run, "faulty_island")
+    assert not events(run, "anchor_mismatch")
 
 
 def test_eval_replay_and_the_report_have_the_runs_figures(run, tmp_path):
@@ -79,7 +72,7 @@ def test_an_export_is_the_model_that_sample_runs_over_its_quantized_base(run, tm
 
 @pytest.mark.parametrize("objective", ["dpo", "simpo"])
 def test_all_weights_are_tuned_by_dpo_or_by_a_plug_in(tmp_path, objective):
-    job = [key for key in job_in(tmp_path) if key != "adapter=lora"]
+    job = [key for key in preference_job(tmp_path) if key != "adapter=lora"]
     choice = "--config-dir", EXAMPLES, f"objective={objective}"
     result = train(tmp_path / "run", *job, *choice, "platform=virtual", "optimizer.lr=0.003", "train.steps=20")
     assert result["eval_metrics"]["reward_accuracy"] == 1

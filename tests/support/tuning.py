@@ -1,4 +1,4 @@
-"""A small job that tunes an adapter on conversations."""
+"""Small jobs that tune an adapter, on conversations or on preferences."""
 
 from support.chats import TEMPLATES, chat_tokenizer, jsonl, questions, turns
 from support.command import SHORT_CYCLE
@@ -19,3 +19,11 @@ def tuning_job(root):
     )
     template = saved(root, TEMPLATES["llama3"], "mine.jinja")
     return *JOB, *SHORT_CYCLE, f"init.source={base}", f"data.paths={data}", f"data.template={template}"
+
+
+def preference_job(root):
+    """The same job on pairs, in each of which "yes" is preferred to "no". It names no objective and no rate."""
+    pairs = [{"chosen": turns(question, "yes"), "rejected": turns(question, "no")} for question, _ in questions(200)]
+    replaced = "data=", "data.paths", "optimizer.lr", "train.seq_len"
+    kept = [setting for setting in tuning_job(root) if not setting.startswith(replaced)]
+    return *kept, "data=preferences", f"data.paths={jsonl(root / 'pairs.jsonl', pairs)}", "train.seq_len=128"

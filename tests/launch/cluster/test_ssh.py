@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import os
 import shutil
 import signal
@@ -34,9 +35,11 @@ from support.leaving import assert_left_without_loss_or_pause
 from support.s3 import BUCKET, S3Server
 from support.specs import MICRO
 from support.ssh_hosts import LAUNCHER, WITHOUT_UV, Container, Site
+from support.tuning import preference_job
 
 pytestmark = pytest.mark.cluster
-SETTINGS = "platform=ssh", "topology=fleet", *MICRO, *NIMBLE, *SHORT_CYCLE, "wandb.mode=disabled", "eval.count=1"
+ON_HOSTS = "platform=ssh", "topology=fleet", *NIMBLE
+SETTINGS = *ON_HOSTS, *MICRO, *SHORT_CYCLE, "wandb.mode=disabled", "eval.count=1"
 JOBS = ".local/state/diloco/jobs"
 PACED = "train.min_step_seconds=0.1", "failure.heartbeat_seconds=6"
 
@@ -90,6 +93,12 @@ def command(site, *arguments):
 
 def own_text(site):
     return "data=text", f"data.paths={saved(site.private, ''.join(DOCUMENTS))}", f"data.cache={site.private}/tokens"
+
+
+def own_preferences(site):
+    """A model and pairs that only this machine has, to be tuned by DPO over a quantized base."""
+    job = [setting for setting in preference_job(site.private) if not setting.startswith("topology.")]
+    return *job, "objective=dpo", "adapter.base_dtype=nf4", "optimizer.lr=0.002", f"data.cache={site.private}/tokens"
 
 
 def own_schedule(site):
@@ -150,9 +159,9 @@ def test_a_run_outlasts_its_islands_its_hosts_and_its_launcher(site):
 
 
 def test_a_run_on_a_rented_container_has_direct_traffic_and_outlasts_a_wipe(site):
-    """`near` reaches the syncer at its mapped port, and `far` through two tunnels."""
+    """`near` reaches the syncer at its mapped port, and `far` through two tunnels. They tune by DPO over nf4."""
     pod, near, hub = (site.hosts[name] for name in ("pod", "near", "hub"))
-    settings = *SETTINGS, *PACED, *own_text(site), *own_schedule(site), pool("near", "far"), "train.steps=5000"
+    settings = *ON_HOSTS, *PACED, *own_preferences(site), *own_schedule(site), pool("near", "far"), "train.steps=5000"
     link = site.private / "on the pod"
     with Background(link, "train", *settings, "platform.syncer_host=pod", **site.environment) as run:
         found = eventually(lambda: list(pod.volume.glob("runs/*/events")) or run.process.poll(), "the run")
@@ -190,6 +199,9 @@ def test_a_run_on_a_rented_container_has_direct_traffic_and_outlasts_a_wipe(site
     assert result.returncode == 0, result.stdout + result.stderr
     report = json.loads(command(site, "status", url, "--json").stdout)
     assert (report["state"], report["syncer"]["epoch"], report["budget"]) == ("finished", 3, budget)
+    assert events(there, "step")[0]["loss"] == pytest.approx(math.log(2), abs=1e-5)  # the base is the reference
+    assert summary(there)["eval_metrics"]["reward_accuracy"] == 1
+    assert summary(there)["eval_loss"] < 0.3
     assert command(site, "export", url, "fetched").returncode == 0
     assert in_process("export", there, site.private / "direct").returncode == 0
     fetched, direct = ((site.private / name / "model.safetensors").read_bytes() for name in ("fetched", "direct"))
@@ -252,10 +264,11 @@ def test_doctor_looks_at_many_hosts_behind_one_busy_jump_host_before_it_installs
     small = [rent(site, f"small-{number}", "100m") for number in range(24)]
     rent(site, "closed", "2g", has_volume=False, maps_syncers_port=False)
     hosts = pool("far", *(host.name for host in small))
+    settings = *SETTINGS, *own_schedule(site), "data=chat", "train.epochs=2"  # as in the tutorial, with no data.paths
     with contextlib.ExitStack() as other_users:
         for _ in range(9):  # one more, and its sshd starts to drop connections
             other_users.enter_context(socket.create_connection((hub.address, 22)))
-        result = command(site, "doctor", *SETTINGS, *own_schedule(site), hosts, "platform.syncer_host=closed", "--json")
+        result = command(site, "doctor", *settings, hosts, "platform.syncer_host=closed", "--json")
     assert "MaxStartups" in hub.log.read_text()
     findings = json.loads(result.stdout)["hosts"]
 
