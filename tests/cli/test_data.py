@@ -229,3 +229,8 @@ def test_held_out_files_are_prepared_apart_and_never_trained_on(prepare, tmp_pat
     again = in_process("data", "prepare", *shlex.split(result.stdout.partition("diloco train")[2]), "--json")
     assert understood(again)["ids"] == IDS.tolist()
     assert [each["excerpt"] for each in json.loads(again.stdout)["eval_sources"]] == ["Held out.\n"]
+
+
+def test_the_command_that_it_suggests_has_no_quotes_within_quotes_for_a_usual_folder(prepare, tmp_path):
+    result = prepare("a.jsonl", LINES, "--out", "tokens")
+    assert result.stdout.endswith(f"diloco train data=tokens 'data.paths=[{tmp_path}/tokens]'\n")

@@ -101,12 +101,12 @@ def _not_about_data(options: Options) -> list[str]:
 def _overrides(training: "list[Contents]", held_out: "list[Contents]", data: Data) -> list[str]:
     """Returns the overrides with which a run trains on the prepared tokens."""
     lists = {
-        "paths": [quoted(contents.folder) for contents in training],
+        "paths": [_as_element(contents.folder) for contents in training],
         "weights": [str(weight) for weight in weights_of(data) or ()],
         "stages": [
             f"{{at_share:{stage.at_share},weights:[{','.join(map(str, stage.weights))}]}}" for stage in stages_of(data)
         ],
-        "eval_paths": [quoted(contents.folder) for contents in held_out],
+        "eval_paths": [_as_element(contents.folder) for contents in held_out],
     }
     overrides = ["data=tokens"]
     overrides += [f"data.{key}=[{','.join(values)}]" for key, values in lists.items() if values]
@@ -114,6 +114,12 @@ def _overrides(training: "list[Contents]", held_out: "list[Contents]", data: Dat
     if seq_len:
         overrides.append(f"train.seq_len={seq_len}")
     return overrides
+
+
+def _as_element(folder: str) -> str:
+    """Returns a folder as it stands in a list. Only an unusual one gets quotes, which a shell's own make unreadable."""
+    is_plain = re.fullmatch(r"/[\w/.-]+", folder, re.ASCII)
+    return folder if is_plain else quoted(folder)
 
 
 def _as_json(training: "list[Contents]", held_out: "list[Contents]") -> dict[str, Any]:
