@@ -68,7 +68,7 @@ class SimulatedNetwork:
         payload_leaves = self._transmit(connection, direction, size, ready) if size else ready
 
         # Headers keep their order. That of a striped message does not wait for its payload.
-        header_leaves = ready if self._sizes.is_striped(message) else payload_leaves
+        header_leaves = ready if self._sizes.is_bulky(message) else payload_leaves
         header_arrives = max(connection.arrives[direction], header_leaves + latency)
         connection.arrives[direction] = header_arrives
 

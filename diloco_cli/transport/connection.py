@@ -13,7 +13,7 @@ from typing import Any, Generic, Self
 from diloco_cli.protocol import messages as m
 from diloco_cli.protocol.ordering import M
 from diloco_cli.transport.framing import Decoder, FramingError, to_chunks
-from diloco_cli.transport.sizes import MAX_INLINE_BYTES, Sizes
+from diloco_cli.transport.sizes import ALWAYS_INLINE_BYTES, Sizes
 from diloco_cli.transport.striping import Chunk, RateMeter, Reassembler, Striper
 
 _STALL_POLL_SECONDS = 0.25
@@ -74,15 +74,15 @@ class Connection(Generic[M]):
     def unsent(self) -> int:
         """How many payloads wait for room on the link."""
         with self._sending:
-            with_payload = [message for message in self._messages if self.sizes.payload(message)]
-            inline = sum(not self.sizes.is_striped(message) for message in with_payload)
+            inline = sum(isinstance(message, m.WithPayload) and bool(message.payload) for message in self._messages)
             return inline + self._striper.unsent
 
     @property
     def payload_seconds(self) -> float:
         """How long a round's payload from this end occupies the link. It is zero unless that has been timed."""
         with self._sending:
-            return self._meter.seconds_per_byte * self._payload_bytes if self._payload_bytes > MAX_INLINE_BYTES else 0.0
+            is_timed = self._payload_bytes > ALWAYS_INLINE_BYTES
+            return self._meter.seconds_per_byte * self._payload_bytes if is_timed else 0.0
 
     @property
     def round_trip(self) -> float:
@@ -115,14 +115,16 @@ class Connection(Generic[M]):
             if self.closed.is_set():
                 return
 
+            is_bulky = self.sizes.is_bulky(message)
+            if isinstance(message, m.WithPayload) and is_bulky and not self._striper.lets_skip(message):
+                weight -= len(message.payload)  # the striper counts it
+                self._striper.add(message, now)
+                self._has_chunks.notify_all()
+                message = m.without_payload(message)
             self._messages.append(message)
             self._messages_weight += weight
             if not more:
                 self.flush()
-            if isinstance(message, m.WithPayload) and self.sizes.is_striped(message):
-                self._messages_weight -= len(message.payload)  # the striper counts it from here on
-                self._striper.add(message, now)
-                self._has_chunks.notify_all()
 
     def flush(self) -> None:
         with self._sending:

@@ -1,7 +1,7 @@
 """The control stream's bytes: for each message a length and a MessagePack header.
 
-A small payload follows its header, and any other takes the data streams (`striping`). A payload's size follows from
-the header and the spec, so a peer cannot make us allocate more.
+A payload follows its header, unless it takes the data streams (`striping`). Its size follows from the header and the
+spec, so a peer cannot make us allocate more.
 """
 
 import struct
@@ -20,6 +20,7 @@ CHUNK_BYTES = 2**20  # well under gRPC's limit of 4 MiB a message
 MAX_HEADER_BYTES = 2**20
 
 _LENGTH = struct.Struct("<I")
+_PAYLOAD_FOLLOWS = 2**30  # a flag that is added to the header's length
 
 
 class FramingError(Exception):
@@ -35,10 +36,11 @@ def to_chunks(messages: Iterable[Message]) -> Iterator[bytes]:
     for message in messages:
         payload = m.NO_PAYLOAD
         if isinstance(message, m.WithPayload):
-            payload = message.payload if len(message.payload) <= MAX_INLINE_BYTES else m.NO_PAYLOAD
+            payload = message.payload
             message = m.without_payload(message)
         header = msgspec.msgpack.encode(message)
-        for part in (memoryview(_LENGTH.pack(len(header)) + header), payload):
+        prefix = _LENGTH.pack(len(header) | (_PAYLOAD_FOLLOWS if payload else 0))
+        for part in (memoryview(prefix + header), payload):
             while len(chunk) + len(part) >= CHUNK_BYTES:
                 room = CHUNK_BYTES - len(chunk)
                 yield b"".join((chunk, part[:room]))
@@ -78,7 +80,8 @@ class Decoder(Generic[M]):
         while True:
             prefix = memoryview(bytearray(_LENGTH.size))
             yield prefix
-            (length,) = _LENGTH.unpack(prefix)
+            (flagged_length,) = _LENGTH.unpack(prefix)
+            length = flagged_length & ~_PAYLOAD_FOLLOWS
             if length > MAX_HEADER_BYTES:
                 raise FramingError(f"a header of {length:,} bytes, where the limit is {MAX_HEADER_BYTES:,}")
 
@@ -86,8 +89,11 @@ class Decoder(Generic[M]):
             yield header
             message = self._decode(header)
 
-            if isinstance(message, m.WithPayload) and not self._sizes.is_striped(message):
-                payload = np.empty(self._sizes.payload(message), np.uint8).data
+            if flagged_length & _PAYLOAD_FOLLOWS:
+                size = self._sizes.payload(message)
+                if not 0 < size <= MAX_INLINE_BYTES:
+                    raise FramingError(f"a payload of {size:,} bytes on the control stream")
+                payload = np.empty(size, np.uint8).data
                 yield payload
                 message = msgspec.structs.replace(message, payload=payload)
             self._complete.append(message)

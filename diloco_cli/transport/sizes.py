@@ -9,8 +9,9 @@ from diloco_cli.protocol import messages as m
 from diloco_cli.protocol.messages import Message
 from diloco_cli.protocol.settings import PayloadBounds
 
-# A payload up to this size goes on the control stream. It holds that up no longer than a large control message does.
-MAX_INLINE_BYTES = 2**12
+# A payload up to this size always goes on the control stream, and holds that up no longer than a large message does.
+ALWAYS_INLINE_BYTES = 2**12
+MAX_INLINE_BYTES = 2**19  # a payload up to this size may go there too, while the link is quick
 HEADER_WEIGHT = 512  # roughly the memory that a queued message takes beside its payload
 _PART_BYTES = 256 * 2**20  # of one part of a checkpoint. Each Orbax save has a fixed cost, so small fragments share one
 _COPY_BATCH_BYTES = 4 * 2**20
@@ -40,9 +41,13 @@ class Sizes:
         """Returns the bytes of the payload that belongs to a message, judging by its header."""
         return m.by_payload_kind(message, self.contribution, self.update, self.exact) if m.has_payload(message) else 0
 
-    def is_striped(self, message: Message) -> bool:
-        """Returns whether a message's payload goes on the data streams, rather than straight after its header."""
-        return self.payload(message) > MAX_INLINE_BYTES
+    def is_bulky(self, message: Message) -> bool:
+        """Returns whether a message's payload would hold the control stream up on a slow link."""
+        return self.payload(message) > ALWAYS_INLINE_BYTES
+
+    def lacks_payload(self, message: Message) -> bool:
+        """Returns whether a message is only the header of a payload, which travels on the data streams."""
+        return isinstance(message, m.WithPayload) and len(message.payload) < self.payload(message)
 
     def weight(self, message: Message) -> int:
         """Returns the bytes that a message counts for in a bounded queue."""

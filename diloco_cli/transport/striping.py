@@ -21,7 +21,7 @@ from diloco_cli.protocol.ordering import DeliveryQueue, M, may_overtake
 from diloco_cli.spec.hardware import TCP_WINDOW_BYTES
 from diloco_cli.spec.sections import MAX_STREAMS, Network
 from diloco_cli.transport.framing import CHUNK_BYTES, FramingError
-from diloco_cli.transport.sizes import Sizes
+from diloco_cli.transport.sizes import MAX_INLINE_BYTES, Sizes
 
 _MOST_GBPS = 4  # the most that one island is expected to send, which is about what a core can feed to gRPC
 # Streams are opened for this many times a declared rate. Far more than a link can fill would overflow its queue, and
@@ -29,6 +29,9 @@ _MOST_GBPS = 4  # the most that one island is expected to send, which is about w
 _HEADROOM = 2
 _MIN_CHUNK_BYTES = 2**16
 _CHUNK_HEADER = struct.Struct("<QQI")  # the transfer, the payload's size and the chunk's number
+
+# After a transfer, later payloads may skip the data streams until they add up to this many seconds of its rate.
+_INLINE_SECONDS = 1
 
 _RATE_SAMPLES = 12
 _BUNCH_SECONDS = 0.01  # transfers that end closer together than this make one sample of the rate
@@ -159,6 +162,7 @@ class Striper:
         # For the meter: how long the link has been busy since a transfer last ended, and what it has delivered.
         self._busy_seconds = 0.0
         self._busy_bytes = 0
+        self._inline_bytes = 0.0  # how many may still skip the data streams
         self.round_trip = 0.0
         self.held_bytes = 0
 
@@ -174,6 +178,18 @@ class Striper:
         """Returns how long payloads have been waiting without any acknowledgement."""
         oldest = next(iter(self._transfers.values()), None)
         return now - max(self._last_ack, oldest.queued) if oldest else 0.0
+
+    def lets_skip(self, message: m.WithPayload) -> bool:
+        """Returns whether a round's payload may follow its header, and if so counts it.
+
+        A small payload's chunks and acknowledgements cost several times the CPU time of one write. But only they show
+        the link's rate, so every few payloads one has to be a transfer again.
+        """
+        size = len(message.payload)
+        if isinstance(message, m.Copy) or self._transfers or size > self._inline_bytes:
+            return False
+        self._inline_bytes -= size
+        return True
 
     def add(self, message: m.WithPayload, now: float) -> None:
         numbers = range(chunk_count(len(message.payload)))
@@ -266,10 +282,13 @@ class Striper:
     def _finish(self, transfer: _Transfer, now: float) -> None:
         """Forgets a transfer whose chunks have all been delivered, and gives the meter a sample."""
         del self._transfers[transfer.number]
-        self.held_bytes -= len(transfer.message.payload)
+        size = len(transfer.message.payload)
+        self.held_bytes -= size
         self._meter.add(self._busy_seconds, self._busy_bytes, now)
         self._busy_seconds = 0.0
         self._busy_bytes = 0
+        if self._meter.seconds_per_byte and now > transfer.queued:
+            self._inline_bytes = min(MAX_INLINE_BYTES, _INLINE_SECONDS * size / (now - transfer.queued))
         # A stalled stream may never answer, and must not keep the payload alive.
         transfer.message = m.without_payload(transfer.message)
 
@@ -294,7 +313,7 @@ class Reassembler(Generic[M]):
 
     def announce(self, message: M) -> list[M]:
         """Takes the control stream's next message, and returns the messages that are now ready."""
-        if self._sizes.is_striped(message):
+        if self._sizes.lacks_payload(message):
             self._buffer(self._announced, self._sizes.payload(message))
             self._transfers[id(message)] = self._announced
             self._announced += 1

@@ -57,11 +57,15 @@ def test_a_long_journal_of_scattered_blocks_gets_through_a_new_connection():
     assert [part.first + index for part in parts for index in range(len(part.entries))] == list(range(3000))
 
 
-def test_a_large_payload_is_left_out_of_the_control_stream():
+def test_a_header_may_come_without_its_payload():
+    messages = [m.Heartbeat(), m.Copy(0, STAMP), m.Heartbeat()]
+    assert decode(*to_chunks(messages)) == messages
+
+
+def test_a_large_payload_is_refused_on_the_control_stream():
     copy = m.Copy(0, STAMP, None, memoryview(bytes(framing.MAX_INLINE_BYTES + 1)))
-    chunks = list(to_chunks([m.Heartbeat(), copy, m.Heartbeat()]))
-    assert sum(map(len, chunks)) < 100
-    assert decode(*chunks, sizes=Sizes(1, 0, 0, len(copy.payload))) == [m.Heartbeat(), m.Copy(0, STAMP), m.Heartbeat()]
+    with pytest.raises(framing.FramingError, match="on the control stream"):
+        decode(*to_chunks([copy]), sizes=Sizes(1, 0, 0, len(copy.payload)))
 
 
 @pytest.mark.parametrize(

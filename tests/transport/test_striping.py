@@ -32,7 +32,8 @@ def copy(number):
 
 
 def header(message):
-    (decoded,) = Decoder(m.ToIsland, SIZES).feed(*to_chunks([message]))
+    bare = m.without_payload(message) if SIZES.is_bulky(message) else message
+    (decoded,) = Decoder(m.ToIsland, SIZES).feed(*to_chunks([bare]))
     return decoded
 
 
@@ -55,7 +56,7 @@ def striper_of(*messages, streams=1):
     for stream in range(streams):
         striper.open(stream)
     for message in messages:
-        if SIZES.is_striped(message):
+        if SIZES.is_bulky(message):
             striper.add(message, 0)
     return striper
 
@@ -83,11 +84,39 @@ def test_chunks_may_come_reordered_twice_or_never(seed):
     for each in arrivals:
         received += receiver.place(Chunk.decode(each)) if each else receiver.announce(next(headers))
 
-    missing, striped = check_order(sent, received), [each for each in sent if SIZES.is_striped(each)]
+    missing, striped = check_order(sent, received), [each for each in sent if SIZES.is_bulky(each)]
     incomplete = [striped[chunk.transfer] for chunk in lost]
     assert all(each in missing for each in incomplete)
     for place, message in enumerate(missing):
         assert message in incomplete or not all(may_overtake(message, earlier) for earlier in missing[:place])
+
+
+def deliver(striper, message, start, seconds):
+    """Sends a payload on a new stream, which acknowledges it after that long."""
+    striper.open(stream := message.round)
+    striper.add(message, start)
+    striper.acknowledge(m.Ack(stream, len(all_chunks(striper, stream, start))), start + seconds)
+
+
+@pytest.mark.parametrize(("seconds", "skipping"), [(0.001, 3), (0.4, 2), (0.9, 1), (1.1, 0)])
+def test_a_few_payloads_skip_the_data_streams_once_the_link_has_proved_quick(seconds, skipping):
+    striper = striper_of()
+    deliver(striper, update(1), 0, seconds)
+    assert not striper.lets_skip(update(2))  # the meter has no rate yet
+    deliver(striper, update(2), 10, seconds)
+    assert not striper.lets_skip(copy(0))
+    assert sum(striper.lets_skip(update(number)) for number in range(3, 20)) == skipping
+
+
+def test_no_payload_skips_while_another_is_on_its_way_or_after_a_slow_one():
+    striper = striper_of()
+    deliver(striper, update(1), 0, 0.01)
+    deliver(striper, update(2), 1, 0.01)
+    deliver(striper, update(3), 2, 5)
+    assert not striper.lets_skip(update(4))
+    deliver(striper, update(4), 10, 0.01)
+    striper.add(copy(0), 11)
+    assert not striper.lets_skip(update(5))
 
 
 class Streams(EventQueue):
@@ -107,7 +136,7 @@ class Streams(EventQueue):
         return stream
 
     def send(self, message):
-        if SIZES.is_striped(message):
+        if SIZES.is_bulky(message):
             self.sender.add(message, self.now)
         self.after(self.round_trip / 2, lambda: self.received.extend(self.receiver.announce(header(message))))
 
@@ -144,7 +173,7 @@ def test_a_stream_that_stalls_or_breaks_costs_only_its_chunks(seed):
     streams.run(until=10)
     assert check_order(sent, streams.received) == []
     assert streams.sender.held_bytes == 0
-    needed = sum(chunk_count(len(each.payload)) for each in sent if SIZES.is_striped(each))
+    needed = sum(chunk_count(len(each.payload)) for each in sent if SIZES.is_bulky(each))
     assert streams.swallowed > 0
     assert needed <= streams.carried <= needed + 3  # those whose acknowledgement the broken stream never got
 

@@ -106,13 +106,18 @@ class FaultyIslands:
         member.send(order)
 
     def _limit(self, member: Member, contributions: Mapping[Member, m.Contribution]) -> float:
-        """Returns the largest peak that an island's contribution may have, judging by those of the other islands.
+        """Returns a peak up to which an island's contribution is sound, judging by those of the other islands.
 
         Each of them counts with the larger of its contribution to this round and its last merged one.
         """
         judged = contributions[member]
         if not (judged.peak and judged.rates):
             return math.inf
+        # A sound optimizer may move a value by its rate. Islands that hardly move must not make that look wrong.
+        least_limit = _MAX_REACH * judged.rates
+        if judged.peak <= least_limit:  # the usual case, which spares a round the comparison of every pair of islands
+            return least_limit
+
         usual_peaks = []
         for peer in self._membership.training:
             if peer is member:
@@ -123,8 +128,7 @@ class FaultyIslands:
                 usual_peaks.append(max(_peak_at_the_pace_of(judged, sample) for sample in usable))
         if not usual_peaks:
             return math.inf
-        # A sound optimizer may move a value by its rate. Islands that hardly move must not make that look wrong.
-        return _MAX_REACH * max(statistics.median(usual_peaks), judged.rates)
+        return max(_MAX_REACH * statistics.median(usual_peaks), least_limit)
 
     def _count_as_clean(self, island: str, steps: int) -> None:
         self._clean_streak[island] += steps
