@@ -18,6 +18,7 @@ from diloco_cli.train.sharding import sharding
 
 Cache = list[tuple[Array, Array]]  # the keys and values, [R, K, S, E], of each call of `attend`
 
+_FEW_TOKENS = range(2, 65)
 _QUERY_BLOCK = 512  # in a longer row, the scores of only so many queries exist at once
 
 
@@ -50,7 +51,12 @@ class _InferenceBackend:
 
     def project(self, x_TI: Array, w_IO: Array) -> Array:
         """Multiplies behind a barrier. Fused with what follows, it would copy a transposed weight for every token."""
-        return jax.lax.optimization_barrier(x_TI @ w_IO)
+        barrier = jax.lax.optimization_barrier
+        is_on_one_cpu = self._mesh.size == 1 and self._mesh.devices.flat[0].platform == "cpu"
+        if is_on_one_cpu and len(x_TI) in _FEW_TOKENS:
+            # The CPU's kernel first repacks its right side, which for a weight takes as long as so small a product.
+            return barrier(w_IO.T @ barrier(x_TI.T)).T
+        return barrier(x_TI @ w_IO)
 
     def mean_over_tokens(self, x_TN: Array) -> Array:
         return x_TN.mean(axis=0)

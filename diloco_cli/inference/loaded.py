@@ -14,6 +14,7 @@ from diloco_cli.spec.abstract_model import AbstractModel
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.weights import REFERENCE_PREFIX, arrays_of
 from diloco_cli.store.checkpointing.saved_model import SavedModel
+from diloco_cli.train import allocator
 from diloco_cli.weights.source import ModelSource, RunModel, initial_model_of, load
 
 
@@ -31,6 +32,7 @@ def load_model(source: ModelSource, dtype: str, unrolled: bool = False, with_ref
     always does from a quantized one, which would not fit if it were expanded whole.
     """
     _pass_over_an_absent_tpu()
+    allocator.keep_freed_memory(devices=1)
     architecture = source.model.architecture()
 
     def on_device(values: Any, is_stacked: bool) -> Any:

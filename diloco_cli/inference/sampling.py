@@ -1,4 +1,4 @@
-"""Generation for one prompt, a token at a time, with a cache of keys and values."""
+"""Generation with a cache of keys and values: a token at a time for one prompt, or in batches for many."""
 
 import functools
 from collections.abc import Collection, Iterator, Sequence
@@ -12,6 +12,8 @@ from jax import Array
 from diloco_cli.errors import InputError
 from diloco_cli.inference.backend import Cache, CachingBackend
 from diloco_cli.inference.loaded import Loaded
+from diloco_cli.inference.tasks.answering import Answerer
+from diloco_cli.inference.tasks.task_model import TaskModel
 from diloco_cli.spec.abstract_model import AbstractModel
 from diloco_cli.train.sharding import mesh_of_one
 
@@ -41,6 +43,14 @@ def generate(
         yield token
         if token in stops:
             return
+
+
+def generate_for_each(
+    model: Loaded, prompts: Sequence[list[int]], count: int, temperature: float, seed: int, stops: Collection[int]
+) -> list[list[int]]:
+    """Returns what `generate` would yield for each prompt, although with other random numbers."""
+    answerer = Answerer(TaskModel.on_one_device(model), context=max(map(len, prompts)) + count, seed=seed)
+    return answerer.continuations(prompts, count, temperature, is_finished=lambda answer: answer[-1] in stops)
 
 
 def _sample(logits_V: np.ndarray, temperature: float, random: np.random.Generator) -> int:

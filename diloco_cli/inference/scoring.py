@@ -14,7 +14,7 @@ from diloco_cli.data.splits import Tokens
 from diloco_cli.data.tokenizer import Tokenizer
 from diloco_cli.inference.loaded import Loaded
 from diloco_cli.spec.abstract_model import Params
-from diloco_cli.spec.kernels.attention_kernels import Kernel
+from diloco_cli.spec.kernels.attention_kernels import LONGEST_PLAIN_ON_CPU, Kernel
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.train.backend import MeshBackend
 from diloco_cli.train.batch import Batch
@@ -23,9 +23,19 @@ from diloco_cli.train.next_token import NextTokenLoss
 from diloco_cli.train.objective import Metrics, Objective
 from diloco_cli.train.sharding import mesh_of_one
 
-_BATCH_TOKENS = 2048
-_CHUNK_LOGITS = 2**26
 _MAX_EXPONENT = 700  # math.exp overflows soon after it
+
+
+class _Sizes(NamedTuple):
+    """How much an evaluation computes at once."""
+
+    batch_tokens: int
+    chunk_logits: int
+    longest_plain: int  # the longest sequence whose attention scores all exist together
+
+
+_ON_ACCELERATORS = _Sizes(batch_tokens=2048, chunk_logits=2**26, longest_plain=2048)
+_ON_CPUS = _Sizes(batch_tokens=1024, chunk_logits=2**23, longest_plain=LONGEST_PLAIN_ON_CPU)  # to suit their caches
 
 
 class Score(NamedTuple):
@@ -55,24 +65,30 @@ def score_pairs(model: Loaded, spec: RunSpec, held_out: EvalSample) -> tuple[Eva
     return EvalLoss.of(sums, held_out), round(sum(row[TERMS] for row in sums))
 
 
+def _sizes() -> _Sizes:
+    return _ON_CPUS if jax.default_backend() == "cpu" else _ON_ACCELERATORS
+
+
 def _batch_size(sample: Tokens) -> int:
-    return min(len(sample), max(1, _BATCH_TOKENS // (sample.shape[1] - 1)))
+    return min(len(sample), max(1, _sizes().batch_tokens // (sample.shape[1] - 1)))
 
 
 def _next_token_loss(sample: Tokens, vocab_size: int) -> NextTokenLoss:
     seq_len = sample.shape[1] - 1
-    chunks = min(seq_len, math.ceil(_batch_size(sample) * seq_len * vocab_size / _CHUNK_LOGITS))
-    kernel: Kernel = "plain" if seq_len <= _BATCH_TOKENS else "blockwise"  # all the scores of a long one would not fit
+    chunks = min(seq_len, math.ceil(_batch_size(sample) * seq_len * vocab_size / _sizes().chunk_logits))
+    kernel: Kernel = "plain" if seq_len <= _sizes().longest_plain else "blockwise"
     return NextTokenLoss(MeshBackend(mesh_of_one(jax.devices()[0]), policy="none", kernel=kernel), chunks)
 
 
 def _sums(
     model: Loaded, objective: Objective, sample: Tokens, segment_token: int | None, has_reference: bool = False
 ) -> list[Sums]:
+    scanned = model.abstract_model.scanned
+
     @jax.jit
     def sums_of(params: Params, batch_BX: Array) -> Metrics:
-        reference = model.abstract_model.bind_reference(params) if has_reference else None
-        return objective.by_sequence(model.abstract_model.bind(params), Batch.of(batch_BX, segment_token), reference)
+        reference = scanned.bind_reference(params) if has_reference else None
+        return objective.by_sequence(scanned.bind(params), Batch.of(batch_BX, segment_token), reference)
 
     batch_size = _batch_size(sample)
     padding_rows = -len(sample) % batch_size  # to fill the last batch

@@ -249,7 +249,7 @@ def _activations(spec: RunSpec, shape: Shape, weights: Sequence[Weight]) -> int:
     if kernel != "splash":
         heads = max((layer.heads for layer in attention), default=0) / tensor / shape.mesh.context
         bytes_per_query_and_key = FLOAT32_BYTES * heads * _SCORE_COPIES
-        queries = min(length, attention_kernels.QUERY_BLOCK) if kernel == "blockwise" else length
+        queries = min(length, attention_kernels.query_block(shape.chip.platform)) if kernel == "blockwise" else length
         working += shape.sequences_per_device * queries * length * bytes_per_query_and_key
 
     kept_by_a_layer = {

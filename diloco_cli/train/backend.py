@@ -15,11 +15,11 @@ from jax.sharding import Mesh
 from diloco_cli.errors import InputError
 from diloco_cli.spec.architecture import LogicalAxes
 from diloco_cli.spec.hardware import CHIPS, Chip
-from diloco_cli.spec.kernels.attention_kernels import Kernel
+from diloco_cli.spec.kernels.attention_kernels import Kernel, query_block
 from diloco_cli.train.kernels import attention, context, expansion, experts, keeping
 from diloco_cli.train.sharding import sharding, splitting
 
-_WITHOUT_A_KERNEL: dict[str, Callable[..., Array]] = {"plain": attention.plain, "blockwise": attention.blockwise}
+_WITHOUT_A_KERNEL = "plain", "blockwise"
 
 
 @dataclass(frozen=True)
@@ -98,8 +98,11 @@ class MeshBackend:
         return kernel(q_BLHE, k_BLKE, v_BLKE, segments_BL)
 
     def _attention_kernel(self, window: int | None, cap: float | None) -> context.Kernel:
-        if self.kernel in _WITHOUT_A_KERNEL:
-            return functools.partial(_WITHOUT_A_KERNEL[self.kernel], window=window, cap=cap)
+        if self.kernel == "plain":
+            return functools.partial(attention.plain, window=window, cap=cap)
+        if self.kernel == "blockwise":
+            block = query_block(self.mesh.devices.flat[0].platform)
+            return functools.partial(attention.blockwise, window=window, cap=cap, block=block)
         if self.kernel == "splash":
             return functools.partial(
                 attention.splash, window=window, cap=cap, largest_block=self.chip.splash_block, interpret=self.is_on_cpu

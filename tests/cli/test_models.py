@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from support.command import QUICK, diloco, events, in_process, summary, train
+from support.command import QUICK, diloco, events, in_process, result_of, summary, train
 from support.corpora import DOCUMENTS, saved, trained_tokenizer
 
 pytestmark = pytest.mark.slow
@@ -57,6 +57,28 @@ def test_sample_goes_on_with_the_text_that_was_learned(run):
     options = "--prompt=Document 3: el árbol", "--temperature=0", "--max-tokens=20"
     assert as_json("sample", run, *options)["text"].startswith(" da sombra, y el río")
     assert diloco("sample", run.with_name("export"), *options).stdout.startswith("Document 3: el árbol da sombra")
+
+
+def test_many_prompts_get_the_greedy_answers_that_each_gets_alone(run, tmp_path):
+    options = "--temperature=0", "--max-tokens=9"
+    texts = "Document 3: el árbol", "D"
+    alone = [result_of("sample", run, f"--prompt={text}", *options) for text in texts]
+    file = saved(tmp_path, f'\ufeff{{"prompt": "{texts[0]}"}}\r\n\r\n"{texts[1]}"\r\n', "prompts.jsonl")
+    together = in_process("sample", run, "--prompts", file, *options).stdout
+    assert list(map(json.loads, together.splitlines())) == alone
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("", "holds no prompt"),
+        ("Once upon", "line 1: invalid JSON"),
+        ('"a"\n{"text": "b"}', "line 2: a prompt"),
+    ],
+)
+def test_a_bad_file_of_prompts_is_refused_with_its_cause(run, tmp_path, content, cause):
+    result = in_process("sample", run, "--prompts", saved(tmp_path, content, "prompts.jsonl"))
+    assert (result.returncode, cause in result.stderr) == (2, True)
 
 
 @pytest.mark.parametrize("source", ["run", "export"])

@@ -22,10 +22,15 @@ _LONGEST_LITERAL = 12  # such as -Infinity, or two \u escapes: an error this nea
 
 
 def read(name: str, blocks: Iterator[str], data: FileData, schema: Schema) -> Iterator[Piece]:
-    """Returns the pieces of a JSON file's records. Its beginning shows whether it has one record on each line."""
+    """Returns the pieces of a JSON file's records."""
+    return records.of_records(records_in(name, blocks), schema, data.skip_bad_records)
+
+
+def records_in(name: str, blocks: Iterator[str]) -> Iterator[Record]:
+    """Returns the records of a JSON file. Its beginning shows whether it has one on each line."""
     first = next(blocks, "")
     parse = _records_by_line if is_by_lines(first) else _records_by_value
-    return records.of_records(parse(name, itertools.chain([first], blocks)), schema, data.skip_bad_records)
+    return parse(name, itertools.chain([first], blocks))
 
 
 def read_lines(name: str, blocks: Iterator[str], data: FileData, schema: Schema) -> Iterator[Piece]:

@@ -11,7 +11,7 @@ from diloco_cli.algorithm.fragments import round_up
 from diloco_cli.algorithm.integers import ceil_div
 from diloco_cli.errors import InputError
 from diloco_cli.inference.tasks import trees
-from diloco_cli.inference.tasks.task_model import TaskModel
+from diloco_cli.inference.tasks.task_model import NO_TOKEN, TaskModel
 from diloco_cli.inference.tasks.trees import Request, Tree
 
 # It calls a function with arguments on the thread that may use the devices, and returns the result.
@@ -20,7 +20,7 @@ OnDevices = Callable[..., Any]
 _SHORTEST_ROW = 256
 _TOKENS_AT_ONCE = 1024  # on each device
 _CAPACITY_STEP = 64
-_SEED = 1234
+_SEEDS = 2**31
 
 
 def _here(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -39,12 +39,13 @@ class Answerer:
         context: int,
         on_devices: OnDevices = _here,
         report: Callable[[int, int], None] = lambda *_: None,
+        seed: int = 1234,
     ) -> None:
         self._report = report
         self._model = model
         self._context = context
         self._on_devices = on_devices
-        self._seeds = itertools.count(_SEED)
+        self._seeds = itertools.count(seed)
         self._cut_prompts = 0
 
     @property
@@ -139,10 +140,13 @@ class Answerer:
         end = round_up(max(map(len, prompts)), chunk)
         begins = [end - len(prompt) for prompt in prompts]
         padded = [[0] * begin + prompt for begin, prompt in zip(begins, prompts, strict=True)]
-        seed = next(self._seeds)
+        seed = next(self._seeds) % _SEEDS
 
         def advance(tokens: list[list[int]], start: int) -> list[int]:
-            return self._on_devices(self._model.advance, tokens, start, begins, capacity, temperature, seed).tolist()
+            next_tokens_R = self._on_devices(self._model.advance, tokens, start, begins, capacity, temperature, seed)
+            if NO_TOKEN in next_tokens_R:
+                raise InputError("The model's logits are not finite.")
+            return next_tokens_R.tolist()
 
         for start in range(0, end, chunk):
             tokens = advance([row[start : start + chunk] for row in padded], start)

@@ -4,7 +4,7 @@ Shapes: R rows, L positions in each, P scored places, D width, V vocabulary.
 """
 
 import functools
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -13,13 +13,15 @@ from jax import Array
 from jax.sharding import Mesh
 
 from diloco_cli.inference.backend import Cache, CachingBackend, TreeBackend
+from diloco_cli.inference.loaded import Loaded
 from diloco_cli.spec.abstract_model import AbstractModel, Params
 from diloco_cli.spec.weights import arrays_of
 from diloco_cli.train.multihost import Hosts, on_all_hosts
-from diloco_cli.train.sharding import sharding
+from diloco_cli.train.sharding import mesh_of_one, sharding
 
 Rows = list[list[int]]
 
+NO_TOKEN = -1  # follows logits that are not finite
 _PLACES_AT_ONCE = 256  # whose logits exist together
 _CACHE_BYTES = 2**30  # on each device
 _MOST_ROWS = 32  # that each device generates together
@@ -35,6 +37,12 @@ class TaskModel:
         self._mesh = mesh
         self.params: dict[str, Any] = {}  # a list stands for the layers of a stacked weight
         self._cache: Cache = []
+
+    @classmethod
+    def on_one_device(cls, loaded: Loaded) -> Self:
+        model = cls(loaded.abstract_model, mesh_of_one(jax.devices()[0]), Hosts(batch_size=1))
+        model.params = loaded.params
+        return model
 
     def rows_to_generate(self, capacity: int) -> int:
         """Returns how many prompts to generate for at once, if each takes so many places of the cache."""
@@ -126,6 +134,7 @@ def _advance(
         return jax.random.categorical(jax.random.fold_in(jax.random.key(seed), start), logits_RV / temperature)
 
     next_tokens_R = jax.lax.cond(temperature > 0, drawn, lambda: logits_RV.argmax(axis=1))
+    next_tokens_R = jnp.where(jnp.isfinite(logits_RV).all(axis=1), next_tokens_R, NO_TOKEN)
     return jax.lax.with_sharding_constraint(next_tokens_R, sharding(mesh)), backend.cache
 
 

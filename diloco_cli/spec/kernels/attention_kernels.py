@@ -10,13 +10,15 @@ Kernel = Literal["plain", "blockwise", "splash", "cudnn"]
 
 SPLASH_LANES = 128
 QUERY_BLOCK = 512  # queries in one block of the blockwise kernel
+CPU_QUERY_BLOCK = 128  # the same on a CPU, whose cache then holds the block's scores
+LONGEST_PLAIN_ON_CPU = 256  # up to this length, blocks would save less time than they take to compile
 _LONGEST_MASK = 2**15  # cuDNN gets its documents as a mask, and for a longer sequence that takes too much memory
 _CUDNN_QUERY_BLOCK = 2**12
 _CAUSAL_LOOPS = 4  # the most loops that the blockwise kernel divides its blocks among
 _FASTEST_FIRST: dict[str, tuple[Kernel, ...]] = {
     "tpu": ("splash", "plain"),
     "gpu": ("cudnn", "blockwise"),
-    "cpu": ("plain",),
+    "cpu": ("blockwise",),
 }
 # The major compute capabilities on which cuDNN takes large heads: Hopper, and Blackwell in data centres. An RTX 5090 is
 # 12, and has too little shared memory.
@@ -27,7 +29,14 @@ def choose(spec: RunSpec, shape: Shape) -> Kernel:
     """Returns the kernel that `train.attention` names or, for `auto`, the fastest one that applies."""
     if spec.train.attention != "auto":
         return spec.train.attention
+    if shape.chip.platform == "cpu" and spec.train.seq_len <= LONGEST_PLAIN_ON_CPU:
+        return "plain"
     return next(kernel for kernel in _FASTEST_FIRST[shape.chip.platform] if not obstacle(spec, kernel, shape))
+
+
+def query_block(platform: str) -> int:
+    """Returns how many queries the blockwise kernel takes at once."""
+    return CPU_QUERY_BLOCK if platform == "cpu" else QUERY_BLOCK
 
 
 def cudnn_queries(length: int) -> int:

@@ -3,6 +3,7 @@
 examples:
   diloco sample runs/mine --prompt 'def main('
   diloco sample HuggingFaceTB/SmolLM2-135M --prompt 'The capital of France is' --temperature 0
+  diloco sample runs/mine --prompts prompts.jsonl > answers.jsonl
   diloco sample runs/tuned --chat --prompt 'How do I reset my password?'
   diloco sample runs/tuned --chat --tools tools.json --prompt 'When is high water in Oban?'
 """
@@ -10,9 +11,9 @@ examples:
 import argparse
 import json
 import math
-from collections.abc import Callable
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from diloco_cli.cli.arguments import (
     ARCHITECTURE,
@@ -27,7 +28,7 @@ from diloco_cli.cli.arguments import (
     flag,
 )
 from diloco_cli.errors import InputError, refuse
-from diloco_cli.spec.architecture import length_problems
+from diloco_cli.spec.architecture import length_problems, task_problems
 
 if TYPE_CHECKING:
     from diloco_cli.data.tokenizer import Tokenizer
@@ -49,6 +50,7 @@ def _not_negative(kind: Callable[[str], float]) -> Callable[[str], float]:
 
 _SAMPLING = (
     Argument("--prompt", default="", metavar="TEXT", help="how the document begins, or the user's message"),
+    Argument("--prompts", metavar="FILE", help="JSON Lines of prompts to take in batches; prints JSON Lines"),
     flag("--chat", help="apply the model's chat template, and print the assistant's answer"),
     Argument("--system", metavar="TEXT", help="with --chat: a system message"),
     Argument("--tools", metavar="FILE", help="with --chat: a JSON list of the tools that the model may call"),
@@ -64,48 +66,68 @@ def run(options: Options) -> int:
     _check(options)
 
     # Imported late, so that help does not wait for them.
+    from diloco_cli.cli.commands.model.prompts import read_prompts
     from diloco_cli.inference.loaded import load_model, tokenizer_for
-    from diloco_cli.inference.sampling import generate
+    from diloco_cli.inference.sampling import generate, generate_for_each
     from diloco_cli.weights.source import open_source
 
     source = open_source(options.source, options.architecture, options.checkpoint)
     tokenizer = tokenizer_for(source, options.tokenizer)
-    if options.chat:
-        prompt, stops = _chat_prompt(tokenizer, options)
-        echoed = []  # the tokens that are printed before the generated ones
-    else:
-        prompt = tokenizer.encode_prompt(options.prompt)
-        stops = []
-        echoed = prompt
-    stops += source.stop_tokens()
-    request = f"A prompt of {len(prompt):,} tokens with --max-tokens={options.max_tokens}"
-    refuse(length_problems(source.model.architecture(), len(prompt) + options.max_tokens - 1, request))
+    prompts, stops = read_prompts(tokenizer, options)
+    stops = stops + source.stop_tokens()
+    architecture = source.model.architecture()
+    longest = max(map(len, prompts))
+    request = f"A prompt of {longest:,} tokens with --max-tokens={options.max_tokens}"
+    refuse(length_problems(architecture, longest + options.max_tokens - 1, request))
+    if options.prompts:
+        refuse(task_problems(architecture, "--prompts"))
 
     loaded = load_model(source, options.dtype, unrolled=True)
-
-    def text_of(ids: list[int]) -> str:
-        """Decodes the ids. An answer shows its special tokens but for the stop, since they mark calls and reasoning."""
-        if options.chat:
-            return tokenizer.decode([token for token in ids if token not in stops], with_special_tokens=True)
-        return tokenizer.decode(ids)
-
-    echoed_text = text_of(echoed)
-    tokens: list[int] = []
-    shown = ""
-    for token in generate(loaded, prompt, options.max_tokens, options.temperature, options.seed, stops):
-        tokens.append(token)
-        if not options.json:
-            # The end may be half a character, which the next token completes.
-            shown = _show(text_of(echoed + tokens).rstrip(_REPLACEMENT), shown)
-
-    # Decoded together, since a token's leading space can depend on what precedes it.
-    whole = text_of(echoed + tokens)
-    if options.json:
-        text = whole.removeprefix(echoed_text) if whole.startswith(echoed_text) else text_of(tokens)
-        print(json.dumps({"prompt_tokens": prompt, "tokens": tokens, "text": text}))
+    settings = options.max_tokens, options.temperature, options.seed, stops
+    printer = _Printer(tokenizer, stops, is_chat=options.chat)
+    if options.prompts:
+        for prompt, tokens in zip(prompts, generate_for_each(loaded, prompts, *settings), strict=True):
+            printer.print_json(prompt, tokens)
+    elif options.json:
+        printer.print_json(prompts[0], list(generate(loaded, prompts[0], *settings)))
     else:
-        _show(whole + "\n", shown)
+        printer.stream(prompts[0], generate(loaded, prompts[0], *settings))
     return 0
+
+
+@dataclass
+class _Printer:
+    """Prints what a model has generated for a prompt."""
+
+    tokenizer: "Tokenizer"
+    stops: list[int]
+    is_chat: bool
+
+    def print_json(self, prompt: list[int], tokens: list[int]) -> None:
+        echoed = self._text(prompt, [])
+        whole = self._text(prompt, tokens)
+        text = whole.removeprefix(echoed) if whole.startswith(echoed) else self._text([], tokens)
+        print(json.dumps({"prompt_tokens": prompt, "tokens": tokens, "text": text}))
+
+    def stream(self, prompt: list[int], generated: Iterable[int]) -> None:
+        """Prints the text as its tokens come."""
+        tokens = []
+        shown = ""
+        for token in generated:
+            tokens.append(token)
+            # The end may be half a character, which the next token completes.
+            shown = _show(self._text(prompt, tokens).rstrip(_REPLACEMENT), shown)
+        _show(self._text(prompt, tokens) + "\n", shown)
+
+    def _text(self, prompt: list[int], tokens: list[int]) -> str:
+        """Returns a document with its prompt, or an answer alone.
+
+        An answer shows its special tokens but for the stop, since they mark calls and reasoning.
+        """
+        if self.is_chat:
+            answer = [token for token in tokens if token not in self.stops]
+            return self.tokenizer.decode(answer, with_special_tokens=True)
+        return self.tokenizer.decode(prompt + tokens)  # together, since a token's leading space depends on the last
 
 
 def _check(options: Options) -> None:
@@ -114,41 +136,10 @@ def _check(options: Options) -> None:
         # Python turns an argument's undecodable bytes into surrogates.
         if any("\ud800" <= character <= "\udfff" for character in text):
             raise InputError(f"--{name} has bytes that are not text in this terminal's encoding.")
+    if options.prompt and options.prompts:
+        raise InputError("--prompt has no effect with --prompts. Name only one of them.")
     if not options.chat:
         refuse(f"--{name} needs --chat." for name in ("system", "tools", "template") if getattr(options, name))
-
-
-def _chat_prompt(tokenizer: "Tokenizer", options: Options) -> tuple[list[int], list[int]]:
-    """Returns the tokens of the conversation so far, and the tokens that end the answer."""
-    from diloco_cli.data.chat.examples import Conversation, prompt_of
-    from diloco_cli.data.chat.template import ChatTemplate, read_template
-    from diloco_cli.data.chat.turns import Turn
-    from diloco_cli.data.readers.records import BadRecord
-
-    if options.template:
-        tokenizer.set_chat_template(read_template(options.template))
-    template = ChatTemplate(tokenizer)
-    turns = [Turn("--system", "system", options.system)] if options.system else []
-    turns.append(Turn("--prompt", "user", options.prompt))
-    try:
-        prompt = prompt_of(Conversation(turns, _tools(options.tools)), template)
-        return template.encode([prompt])[0].ids, template.stop_tokens
-    except BadRecord as error:
-        raise InputError(f"--chat: {str(error).replace('data.template', '--template')}") from None
-
-
-def _tools(file: str | None) -> list[dict[str, Any]] | None:
-    """Returns the tools in a file. They may also be given as JSON in place of its name."""
-    from diloco_cli.data.chat.turns import read_tools
-    from diloco_cli.data.text import read_text
-
-    if file is None:
-        return None
-    is_json = file.lstrip().startswith(("[", "{"))
-    tools = read_tools("--tools", file if is_json else read_text(Path(file).expanduser()))
-    if not tools:
-        raise InputError(f"--tools: {file} lists no tool.")
-    return tools
 
 
 def _show(text: str, shown: str) -> str:

@@ -21,14 +21,10 @@ _ALLOWED_KEYS = "eval.fewshot", "eval.task_limit", "train.seq_len"
 def score_tasks(source: ModelSource, tokenizer: Tokenizer, options: Options) -> int:
     """Prints the model's scores on the tasks, and returns the exit code."""
     # Imported late, so that help does not wait for JAX.
-    import jax
-
     from diloco_cli.inference.loaded import load_model
     from diloco_cli.inference.tasks import import_harness
     from diloco_cli.inference.tasks.answering import Answerer
     from diloco_cli.inference.tasks.task_model import TaskModel
-    from diloco_cli.train.multihost import Hosts
-    from diloco_cli.train.sharding import mesh_of_one
 
     keys = list(map(key_of, options.overrides))
     tasks = tuple(filter(None, map(str.strip, options.tasks.split(","))))
@@ -47,10 +43,7 @@ def score_tasks(source: ModelSource, tokenizer: Tokenizer, options: Options) -> 
     harness = import_harness()
     loaded_tasks = harness.load_tasks(settings.tasks)
 
-    loaded = load_model(source, options.dtype)
-    model = TaskModel(loaded.abstract_model, mesh_of_one(jax.devices()[0]), Hosts(batch_size=1))
-    model.params = loaded.params
-    del loaded  # the model may unstack its weights, and the stacks are then freed
+    model = TaskModel.on_one_device(load_model(source, options.dtype))
     console = Console(stderr=True)
     with Progress(console=console, transient=True, disable=not console.is_interactive) as bar:
         requests = bar.add_task("Requests", total=None)
