@@ -7,7 +7,6 @@ import signal
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -22,6 +21,7 @@ from diloco_cli.store.leader_lease import LeaderLease, LeaderLeases, Leadership
 from diloco_cli.worker.rendezvous import Rendezvous
 from support.command import ENDLESS, NIMBLE, Background, diloco, events, summary
 from support.specs import make_spec
+from support.wall_clock import WallClock
 
 HOUR = 3600
 EITHER_WAY = pytest.mark.parametrize("skew", [-HOUR, HOUR])
@@ -30,19 +30,6 @@ EITHER_WAY = pytest.mark.parametrize("skew", [-HOUR, HOUR])
 @pytest.fixture(autouse=True)
 def _own_run_time(monkeypatch):
     monkeypatch.setattr(clock, "offset", clock.offset)
-
-
-class WallClock:
-    """The clock of the processes that are started with its `environment`."""
-
-    def __init__(self, file, skew):
-        self._file = file
-        self.environment = {"PYTHONPATH": str(Path(__file__).parent / "support/skewed"), "DILOCO_TEST_SKEW": str(file)}
-        self.step_to(skew)
-
-    def step_to(self, skew):
-        self._file.with_suffix(".new").write_text(str(skew))
-        self._file.with_suffix(".new").replace(self._file)
 
 
 def skewed(seconds):

@@ -12,6 +12,8 @@ BENCHMARKS = (
     "maxtext",
     "torchft",
     "pytorch",
+    "inference",
+    "commands",
     "overhead",
     "merging",
     "clients",

@@ -3,8 +3,8 @@
 import json
 import sys
 import time
+from pathlib import Path
 
-import peft
 import torch
 import transformers
 
@@ -22,6 +22,8 @@ def train(steps, batch, length):
 
 
 def adapt(*sizes):
+    import peft  # here, so that the other jobs do not wait for it
+
     peft.get_peft_model(model, peft.LoraConfig(r=8, lora_alpha=16, target_modules="all-linear"))
     train(*sizes)
 
@@ -49,6 +51,30 @@ def sample(count, prompt):
     model.generate(**inputs, max_new_tokens=int(count), do_sample=False, streamer=Clock())
 
 
+@torch.inference_mode()
+def evaluate(file, sequences, length):
+    """Prints the loss instead."""
+    count = int(sequences) * int(length)
+    text = Path(file).read_text()[: 8 * count]
+    tokens = transformers.AutoTokenizer.from_pretrained(name)(text, return_tensors="pt")["input_ids"][0, :count]
+    batches = tokens.reshape(int(sequences), 1, int(length))
+    print(sum(model(batch, labels=batch, use_cache=False).loss.item() for batch in batches) / len(batches))
+
+
+def complete(file, count):
+    """Prints the continuations instead."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name, padding_side="left", pad_token="<|endoftext|>")
+    prompts = sorted(json.loads(Path(file).read_text()), key=len)
+    for first in range(0, len(prompts), 32):
+        inputs = tokenizer(prompts[first : first + 32], padding=True, return_tensors="pt")
+        print(tokenizer.batch_decode(model.generate(**inputs, max_new_tokens=int(count), do_sample=False)))
+
+
+def save(folder):
+    model.save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained(name).save_pretrained(folder)
+
+
 verb, name, *arguments = sys.argv[1:]
 model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-{"train": train, "adapt": adapt, "answer": answer, "sample": sample}[verb](*arguments)
+{job.__name__: job for job in (train, adapt, answer, sample, evaluate, complete, save)}[verb](*arguments)

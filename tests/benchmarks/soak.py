@@ -1,7 +1,8 @@
 """An hour of `chaos=storm` with two shards and links of 100 ms. Paced at 0.2 s.
 
-In addition, islands join and leave, and the coordinator and a shard are killed in turn. Exits with 1 unless the run
-finishes, what it holds stays flat, and nothing of it is left.
+In addition, islands join and leave, the coordinator and a shard are killed in turn, the wall clock is stepped by hours,
+and three times an island turns faulty. Exits with 1 unless the run finishes with a good model, names only the faulty
+islands, holds no more late than early, and leaves nothing behind.
 """
 
 import contextlib
@@ -15,6 +16,7 @@ from collections import Counter, defaultdict
 import psutil
 
 from support.command import Background, events, status, summary
+from support.wall_clock import WallClock
 
 SECONDS, STEP_SECONDS, SAMPLE_SECONDS = 3600, 0.2, 5
 JOB = (
@@ -22,8 +24,13 @@ JOB = (
     "train.batch_size=4 checkpoint.every_seconds=10 eval.count=10 eval.tokens=8192 wandb.mode=offline "
     "topology.syncer_shards=2 topology.link_rtt_ms=100 failure.max_restarts=200"
 ).split()
-# In samples: each turn has a join, a leave and a kill. The last shard is left to the storm, to show what it keeps.
-TURN, JOIN_AT, LEAVE_AT, KILL_AT = 30, 6, 14, 22
+FAULTY = {"island-1": ("negate", 0.2), "island-2": ("scale", 0.5), "island-3": ("negate", 0.8)}
+FAULTS = (f"{{kind:{kind},target:{name},at_share:{at},seconds:120}}" for name, (kind, at) in FAULTY.items())
+JOB.append(f"chaos.faults=[{','.join(FAULTS)}]")
+GOOD_LOSS = 1.25  # the default job ends at 1.32, on a fifteenth of the tokens
+# In samples: each turn has one of each. The last shard is left to the storm, to show what it keeps.
+TURN, CLOCK_AT, JOIN_AT, LEAVE_AT, KILL_AT = 30, 2, 6, 14, 22
+SKEWS = -3600, 7200, 0
 GROWTH_ALLOWED = 1.15
 LONG_LIFE = 36  # samples; the first third is left out, since a new process has yet to save or evaluate
 
@@ -60,15 +67,18 @@ def early_and_late(samples, measure):
     return [statistics.median(each[measure] for each in samples[at:][:part]) for at in (2 * part, -part)]
 
 
-def injection(run, ledger):
+def injection(run, ledger, wall_clock):
     """Until the run ends. Gives the commands that added islands."""
     for tick in range(2 * SECONDS // SAMPLE_SECONDS):
         with contextlib.suppress(subprocess.TimeoutExpired):
             run.process.wait(SAMPLE_SECONDS)
             return
         ledger.sample()
-        if tick % TURN == JOIN_AT:
-            yield (joiner := Background(run.directory, "join", run.directory))
+        if tick % TURN == CLOCK_AT:
+            wall_clock.step_to(SKEWS[tick // TURN % len(SKEWS)])
+        elif tick % TURN == JOIN_AT:
+            joiner = Background(run.directory, "join", run.directory, **wall_clock.environment)
+            yield joiner
         elif tick % TURN == LEAVE_AT:
             joiner.process.terminate()
         elif tick % TURN == KILL_AT:
@@ -80,9 +90,11 @@ def injection(run, ledger):
 
 def measure(scratch):
     with contextlib.ExitStack() as stack:
-        ledger = Ledger(run := stack.enter_context(Background.train(scratch / "run", *JOB)))
+        wall_clock = WallClock(scratch / "skew", 0)
+        run = stack.enter_context(Background.train(scratch / "run", *JOB, **wall_clock.environment))
+        ledger = Ledger(run)
         run.until("checkpoint")
-        commands = [run, *map(stack.enter_context, injection(run, ledger))]
+        commands = [run, *map(stack.enter_context, injection(run, ledger, wall_clock))]
         for command in commands:
             command.wait()
         left = [process for command in commands for process in command.processes()]
@@ -94,6 +106,8 @@ def measure(scratch):
         f"{counts['chaos']} faults, {counts['syncer_started']} syncers, {counts['island_started']} starts of islands, "
         f"{counts['island_left']} leaves, {counts['checkpoint']} checkpoints"
     )
+    named = {event["island"] for event in events(run.directory, "faulty_island")}
+    yield f"held-out loss {result['eval_loss']:.3f}; named as faulty: {', '.join(sorted(named))}"
     yield f"left at the end: {len(left)} processes, and {len(ports)} of its {len(ledger.ports)} ports"
     growths = []
     for name in ledger.totals[0]:
@@ -109,5 +123,6 @@ def measure(scratch):
         (_, title), (early, late) = max(pairs.items(), key=lambda pair: pair[1][1] / pair[1][0])
         growths.append(late / early)
         yield f"{name}, in the worst of {len(pairs)} long-lived processes: {early:.1f} to {late:.1f} ({title[:60]})"
-    if result["state"] != "finished" or left or ports or max(growths) > GROWTH_ALLOWED:
+    has_trained_well = result["state"] == "finished" and result["eval_loss"] < GOOD_LOSS and named == FAULTY.keys()
+    if not has_trained_well or left or ports or max(growths) > GROWTH_ALLOWED:
         sys.exit("The soak has failed.")
