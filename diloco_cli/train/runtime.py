@@ -48,6 +48,9 @@ def start(chip: Chip, spec: RunSpec, rank: HostRank | None) -> None:
             shutdown_timeout_seconds=math.ceil(failure.heartbeat_seconds),
         )
         listen_for_cpu_collectives(rank.own_host)
+        if chip.platform == "cpu" and jax.__version_info__ >= (0, 11):
+            # With JAX 0.12, CPU hosts that load a program from the cache can wait for each other's collectives forever.
+            jax.config.update("jax_enable_compilation_cache", False)
     try:
         found = jax.default_backend()
     except RuntimeError as error:
