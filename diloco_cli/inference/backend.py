@@ -14,7 +14,7 @@ from jax.sharding import Mesh
 
 from diloco_cli.spec.architecture import LogicalAxes, soft_cap
 from diloco_cli.train.kernels import expansion, experts
-from diloco_cli.train.sharding import sharding
+from diloco_cli.train.sharding import is_one_cpu, sharding
 
 Cache = list[tuple[Array, Array]]  # the keys and values, [R, K, S, E], of each call of `attend`
 
@@ -49,11 +49,11 @@ class _InferenceBackend:
     def positions(self, length: int) -> Array:
         return self._positions_RL.ravel()
 
-    def project(self, x_TI: Array, w_IO: Array) -> Array:
+    def project(self, x_TI: Array, w: Array, takes_input_last: bool = False) -> Array:
         """Multiplies behind a barrier. Fused with what follows, it would copy a transposed weight for every token."""
         barrier = jax.lax.optimization_barrier
-        is_on_one_cpu = self._mesh.size == 1 and self._mesh.devices.flat[0].platform == "cpu"
-        if is_on_one_cpu and len(x_TI) in _FEW_TOKENS:
+        w_IO = w.T if takes_input_last else w
+        if is_one_cpu(self._mesh) and len(x_TI) in _FEW_TOKENS:
             # The CPU's kernel first repacks its right side, which for a weight takes as long as so small a product.
             return barrier(w_IO.T @ barrier(x_TI.T)).T
         return barrier(x_TI @ w_IO)

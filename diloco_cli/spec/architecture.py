@@ -54,8 +54,8 @@ class Backend(Protocol):
     def positions(self, length: int) -> Array:
         """Returns the positions of the tokens in this call. In generation, they do not start from zero."""
 
-    def project(self, x_TI: Array, w_IO: Array) -> Array:
-        """Returns `x @ w` for activations and a weight, with the gradient that is quickest on these devices."""
+    def project(self, x_TI: Array, w: Array, takes_input_last: bool = False) -> Array:
+        """Returns `x @ w`, or `x @ w.T` for a weight that takes its input last, in the devices' quickest way."""
 
     def mean_over_tokens(self, x_TN: Array) -> Array:
         """Returns the mean over the batch's tokens, without its padding."""

@@ -9,15 +9,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.experimental.layout import Layout, with_layout_constraint
-from jax.lax import optimization_barrier
 from jax.sharding import Mesh
 
 from diloco_cli.errors import InputError
 from diloco_cli.spec.architecture import LogicalAxes
 from diloco_cli.spec.hardware import CHIPS, Chip
 from diloco_cli.spec.kernels.attention_kernels import Kernel, query_block
-from diloco_cli.train.kernels import attention, context, expansion, experts, keeping
-from diloco_cli.train.sharding import sharding, splitting
+from diloco_cli.train.kernels import attention, context, expansion, experts, keeping, products
+from diloco_cli.train.sharding import is_one_cpu, sharding, splitting
 
 _WITHOUT_A_KERNEL = "plain", "blockwise"
 
@@ -61,9 +60,9 @@ class MeshBackend:
     def positions(self, length: int) -> Array:
         return jnp.arange(length)
 
-    def project(self, x_TI: Array, w_IO: Array) -> Array:
-        is_one_cpu = self.mesh.size == 1 and self.is_on_cpu
-        return project_on_cpu(x_TI, w_IO) if is_one_cpu else x_TI @ w_IO
+    def project(self, x_TI: Array, w: Array, takes_input_last: bool = False) -> Array:
+        project = products.project_on_cpu if is_one_cpu(self.mesh) else products.project
+        return project(x_TI, w, takes_input_last)
 
     def mean_over_tokens(self, x_TN: Array) -> Array:
         if self.is_padding_BL is None:
@@ -161,39 +160,10 @@ class MeshBackend:
             case "gpu":
                 return experts.tiled
             case _:
-                project = project_on_cpu if self.is_on_cpu else jnp.matmul
+                project = products.project_on_cpu if self.is_on_cpu else products.project
                 return functools.partial(experts.batched, all_experts=all_experts, project=project)
 
     @property
     def is_on_cpu(self) -> bool:
         """Whether the mesh's devices are CPUs. They can stand in for any chip, and then interpret a TPU's kernels."""
         return self.mesh.devices.flat[0].platform == "cpu"
-
-
-@jax.custom_vjp
-def project_on_cpu(x_TI: Array, w_IO: Array) -> Array:
-    """Returns `x @ w`, with a gradient for the weight that is quicker on a CPU than JAX's own."""
-    return x_TI @ w_IO
-
-
-def _forward(x_TI: Array, w_IO: Array) -> tuple[Array, tuple[Array, Array]]:
-    return x_TI @ w_IO, (x_TI, w_IO)
-
-
-def _backward(kept: tuple[Array, Array], dy_TO: Array) -> tuple[Array, Array]:
-    x_TI, w_IO = kept
-    is_widening = x_TI.shape[1] <= dy_TO.shape[1]
-    dx_TI = dy_TO @ w_IO.T
-    dw_IO = _over_tokens(x_TI, dy_TO) if is_widening else _over_tokens(dy_TO, x_TI).T
-    return dx_TI, dw_IO
-
-
-def _over_tokens(narrow: Array, wide: Array) -> Array:
-    """Returns `narrow.T @ wide`, which sums over the tokens.
-
-    The quick kernel takes no transposed left side, so it gets a real copy. The barriers keep XLA from undoing that.
-    """
-    return optimization_barrier(optimization_barrier(narrow.T) @ wide)
-
-
-project_on_cpu.defvjp(_forward, _backward)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
@@ -47,9 +48,18 @@ def build_optimizer(
         # This only counts steps, so that a checkpoint has something to hold even if the plug-in keeps no state.
         counter = optax.scale_by_schedule(lambda _: 1)
         unclipped = optax.chain(plugin, counter)
-    clip = optax.clip_by_global_norm(settings.clip_norm) if settings.clip_norm else optax.identity()
+    clip = _clipping(settings.clip_norm) if settings.clip_norm else optax.identity()
     optimizer = optax.chain(clip, unclipped)
     return optimizer if settings.state_dtype == "float32" else _with_state_in(settings.state_dtype, optimizer)
+
+
+def _clipping(largest_norm: float) -> optax.GradientTransformation:
+    """Clips by the global norm. optax divides each gradient by it, for which a CPU makes a copy of them all."""
+
+    def clipped(gradients: Params, _params: Params | None) -> Params:
+        return optax.tree.scale(largest_norm / jnp.maximum(largest_norm, optax.tree.norm(gradients)), gradients)
+
+    return optax.stateless(clipped)
 
 
 def _at_rate(rate: Array | float, inner: optax.GradientTransformation) -> optax.GradientTransformation:

@@ -81,3 +81,7 @@ def abstract(shapes: Any, shardings: Any) -> Any:
         return jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=leaf_sharding)
 
     return jax.tree.map(describe, shapes, shardings)
+
+
+def is_one_cpu(mesh: Mesh) -> bool:
+    return mesh.size == 1 and mesh.devices.flat[0].platform == "cpu"

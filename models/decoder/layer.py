@@ -196,8 +196,7 @@ class Layer:
 
     def _project(self, w: Weights, name: str, x_TI: Array) -> Array:
         def product(x: Array, matrix: Array, takes_input_last: bool) -> Array:
-            matrix = matrix.astype(x.dtype)
-            return self._backend.project(x, matrix.T if takes_input_last else matrix)
+            return self._backend.project(x, matrix.astype(x.dtype), takes_input_last)
 
         return _project(product, w, name, x_TI)
 

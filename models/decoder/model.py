@@ -155,7 +155,8 @@ class Transformer(nnx.Module):
         w = self._unstacked_weights
         shape = (len(x_TD), self.config.layers, -1)
         embedded_TYP = _look_up(backend, w["layer_input_embedding"], tokens_BL, self.compute_dtype).reshape(shape)
-        projected_TYP = backend.project(x_TD, w["layer_input_projection"].astype(x_TD.dtype).T).reshape(shape)
+        projection = w["layer_input_projection"].astype(x_TD.dtype)
+        projected_TYP = backend.project(x_TD, projection, takes_input_last=True).reshape(shape)
         normed_TYP = norm(config, w, "layer_input_norm", projected_TYP * config.width**-0.5)
         scaled_TYP = embedded_TYP * embedded_TYP.shape[-1] ** 0.5
         mixed_TYP = (normed_TYP + scaled_TYP) * 0.5**0.5

@@ -28,7 +28,7 @@ def route(config: DecoderSettings, backend: Backend, router_ND: Array, x_TD: Arr
     """
     with jax.default_matmul_precision("highest"):
         x32_TD = backend.shard(x_TD, ("batch", None)).astype(jnp.float32)
-        logits_TN = backend.project(x32_TD, router_ND.astype(jnp.float32).T)
+        logits_TN = backend.project(x32_TD, router_ND.astype(jnp.float32), takes_input_last=True)
     probabilities_TN = jax.nn.softmax(logits_TN)
     largest_TA, chosen_TA = jax.lax.top_k(jax.lax.stop_gradient(probabilities_TN), config.experts_per_token)
     is_chosen_TAN = jax.nn.one_hot(chosen_TA, len(router_ND))

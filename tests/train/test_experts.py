@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from diloco_cli.train.kernels import experts
+from diloco_cli.train.kernels import experts, products
 from diloco_cli.train.step import StepPrograms
 from support.islands import loss_and_gradients, make_train_state, seeded_params, step_programs
 from support.specs import make_spec
@@ -21,8 +21,8 @@ LIKE_A_TPU = f"topology=two_v5e {EXACT}"
 KERNELS = {
     "ragged": functools.partial(experts.ragged, interpret=True),
     "tiled": experts.tiled,
-    "batched": functools.partial(experts.batched, all_experts=6, project=jnp.matmul),
-    "only its loop": functools.partial(experts.batched, all_experts=50, project=jnp.matmul),
+    "batched": functools.partial(experts.batched, all_experts=6, project=products.project),
+    "only its loop": functools.partial(experts.batched, all_experts=50, project=products.project),
 }
 
 

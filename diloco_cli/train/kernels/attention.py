@@ -17,10 +17,10 @@ from jax.ad_checkpoint import checkpoint_name
 from diloco_cli import private_apis
 from diloco_cli.spec.architecture import soft_cap
 from diloco_cli.spec.kernels.attention_kernels import QUERY_BLOCK, cudnn_queries, loops_of_blocks
+from diloco_cli.train.kernels import products
 from diloco_cli.train.kernels.keeping import KEPT
 
 _SPLASH_SCORE_BLOCK = 512  # keys whose scores exist at once. Any TPU has room for blocks of this size
-_product = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
 
 
 def plain(
@@ -189,14 +189,14 @@ def _folded(q_BKQE: Array, k_BKSE: Array, v_BKSE: Array, visible_BLS: Array, cap
 def _folded_forward(
     q_BKQE: Array, k_BKSE: Array, v_BKSE: Array, visible_BLS: Array, cap: float | None
 ) -> tuple[Array, tuple[Any, ...]]:
-    scores_BKQS = soft_cap(_product("bkqe,bkse->bkqs", q_BKQE, k_BKSE), cap)
+    scores_BKQS = soft_cap(products.in_float32("bkqe,bkse->bkqs", q_BKQE, k_BKSE), cap)
     slope_BKQS = 1 - (scores_BKQS / cap) ** 2 if cap else None  # the derivative of the cap
     by_head = scores_BKQS.reshape(*q_BKQE.shape[:2], -1, *visible_BLS.shape[1:])
     by_head += jnp.where(visible_BLS, 0, -jnp.inf)[:, None, None]
     weights_BKQS = jnp.exp(by_head - by_head.max(axis=-1, keepdims=True)).reshape(scores_BKQS.shape)
     total_BKQ1 = weights_BKQS.sum(axis=-1, keepdims=True)
     weights_BKQS = weights_BKQS.astype(v_BKSE.dtype)
-    out_BKQE = _product("bkqs,bkse->bkqe", weights_BKQS, v_BKSE) / total_BKQ1
+    out_BKQE = products.in_float32("bkqs,bkse->bkqe", weights_BKQS, v_BKSE) / total_BKQ1
     kept = q_BKQE, k_BKSE, v_BKSE, weights_BKQS, total_BKQ1, out_BKQE, slope_BKQS
     return out_BKQE.astype(v_BKSE.dtype), kept
 
@@ -205,13 +205,13 @@ def _folded_backward(cap: float | None, kept: tuple[Any, ...], dout_BKQE: Array)
     q_BKQE, k_BKSE, v_BKSE, weights_BKQS, total_BKQ1, out_BKQE, slope_BKQS = kept
     dout_BKQE = (dout_BKQE / total_BKQ1).astype(v_BKSE.dtype)
     mean_BKQ1 = jnp.sum(dout_BKQE * out_BKQE, axis=-1, keepdims=True)
-    dscores_BKQS = weights_BKQS * (_product("bkqe,bkse->bkqs", dout_BKQE, v_BKSE) - mean_BKQ1)
+    dscores_BKQS = weights_BKQS * (products.in_float32("bkqe,bkse->bkqs", dout_BKQE, v_BKSE) - mean_BKQ1)
     if cap:
         dscores_BKQS = dscores_BKQS * slope_BKQS
     dscores_BKQS = dscores_BKQS.astype(q_BKQE.dtype)
-    dq_BKQE = jnp.einsum("bkqs,bkse->bkqe", dscores_BKQS, k_BKSE)
-    dk_BKSE = jnp.einsum("bkqs,bkqe->bkse", dscores_BKQS, q_BKQE)
-    dv_BKSE = jnp.einsum("bkqs,bkqe->bkse", weights_BKQS, dout_BKQE)
+    dq_BKQE = products.rounded("bkqs,bkse->bkqe", dscores_BKQS, k_BKSE)
+    dk_BKSE = products.over_tokens(dscores_BKQS, q_BKQE).astype(k_BKSE.dtype)
+    dv_BKSE = products.over_tokens(weights_BKQS, dout_BKQE).astype(v_BKSE.dtype)
     return dq_BKQE, dk_BKSE, dv_BKSE, None
 
 

@@ -21,7 +21,6 @@ from diloco_cli.train.kernels.keeping import as_projection
 
 Weights = Mapping[str, Array]
 Expert = Callable[[Weights, Array, Product], Array]
-Project = Callable[[Array, Array], Array]
 
 # The part of an even share of the choices that each expert takes in a CPU's batched product. Real loads are so uneven
 # that more would be mostly padding.
@@ -166,13 +165,12 @@ def batched(
     chosen_TA: Array,
     shares_TA: Array,
     all_experts: int,
-    project: Project,
+    project: Product,
 ) -> Array:
     """Mixes the experts on a CPU. Each takes most of an even share in one batched product, and a loop does the rest."""
 
     def product(x_RI: Array, w: Array, takes_input_last: bool) -> Array:
-        w_IO = w.T if takes_input_last else w
-        return project(x_RI, w_IO.astype(x_RI.dtype))
+        return project(x_RI, w.astype(x_RI.dtype), takes_input_last)
 
     def one_expert(its_weights: Weights, rows_RD: Array) -> Array:
         return expert(its_weights, rows_RD, product)

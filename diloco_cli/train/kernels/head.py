@@ -18,9 +18,8 @@ from jax import Array
 from jax.sharding import Mesh, PartitionSpec
 
 from diloco_cli.spec.architecture import soft_cap
+from diloco_cli.train.kernels import products
 from diloco_cli.train.sharding import splitting
-
-_product = functools.partial(jnp.einsum, preferred_element_type=jnp.float32)
 
 
 class Hidden(NamedTuple):
@@ -114,9 +113,14 @@ class CrossEntropy:
             losses_R, slopes_RV = self._losses_and_slopes(self._products(hidden_of_chunk, table_DV), targets_R)
             # In float32, the two products below would take twice as long as the one above.
             dlogits_RV = (slopes_RV * weights_R[:, None]).astype(hidden_RD.dtype)
-            dtable_DV += _product("rd,rv->dv", hidden_RD, dlogits_RV)
-            doffsets_RN = None if offsets_RN is None else _product("rv,nv->rn", dlogits_RV, self._offset_rows(table_DV))
-            return dtable_DV, (jnp.sum(losses_R * weights_R), Hidden(dlogits_RV @ table_DV.T, doffsets_RN))
+            dtable_DV += products.over_tokens(hidden_RD, dlogits_RV)
+            doffsets_RN = (
+                None
+                if offsets_RN is None
+                else products.in_float32("rv,nv->rn", dlogits_RV, self._offset_rows(table_DV))
+            )
+            dhidden_RD = products.rounded("rv,dv->rd", dlogits_RV, table_DV)
+            return dtable_DV, (jnp.sum(losses_R * weights_R), Hidden(dhidden_RD, doffsets_RN))
 
         def joined(gradient_CR: Array) -> Array:
             """Puts a gradient's chunks together, and adds up the parts of the devices that share the vocabulary."""
@@ -133,10 +137,10 @@ class CrossEntropy:
         return total, (dcolumns.astype(columns.dtype), dhidden)
 
     def _products(self, hidden: Hidden, table_DV: Array) -> Array:
-        products_RV = _product("rd,dv->rv", hidden.states_TD, table_DV)
+        products_RV = products.in_float32("rd,dv->rv", hidden.states_TD, table_DV)
         if hidden.offsets_TN is None:
             return products_RV
-        return products_RV + _product(
+        return products_RV + products.in_float32(
             "rn,nv->rv", hidden.offsets_TN.astype(table_DV.dtype), self._offset_rows(table_DV)
         )
 
