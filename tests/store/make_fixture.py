@@ -6,6 +6,7 @@ A fixture is never remade. When a format gets a new number, this adds another be
 import json
 import os
 import shutil
+import signal
 import socket
 import sys
 import tarfile
@@ -16,10 +17,11 @@ from diloco_cli import api
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.files.formats import VERSIONS
 from diloco_cli.store.history import digest
-from support.command import SHORT_CYCLE, Background, diloco, in_process
+from support.command import SHORT_CYCLE, Background, diloco, eventually, in_process
 from support.corpora import DOCUMENTS, saved, trained_tokenizer
 from support.stored import FIXTURES, JOB, ROOT, SWEEP, order_digest
 from support.tuning import tuning_job
+from support.webhook import Endpoint
 
 SPECS = (  # sections that the runs do not have
     "platform=gke platform.clusters={default:{context:mine}} topology=two_v5e",
@@ -31,6 +33,7 @@ SPECS = (  # sections that the runs do not have
     "platform=ssh +experiment=rented_gpus",
     "platform=virtual compression=sparse optimizer.schedule=wsd model=tiny_moe",
     "topology=us_70b +experiment=llama70b",
+    "mesh.context=2 data=text data.paths=[a,b] data.weights=[1,1] data.stages=[{at_share:0.9,weights:[1,4]}]",
 )
 DIVERGING = "optimizer.lr=1e30", "failure.max_rollbacks=1", "train.steps=400"
 
@@ -61,14 +64,34 @@ def make():
     expected = {"order": order_digest(ROOT), "loss_after_the_cut": loss, "tuned_loss": tuned_loss}
     (ROOT / "expected.json").write_text(json.dumps(expected))
     diloco("train", "run.dir=diverged", *JOB, *SHORT_CYCLE, *DIVERGING, cwd=ROOT)
+    make_operated()
     with mock.patch.object(digest, "EVENTS_PER_DIGEST", 1):
-        assert in_process("status", "diverged", cwd=ROOT).returncode == 0
+        for name in "diverged", "operated":
+            assert in_process("status", name, cwd=ROOT).returncode == 0
+
+
+def make_operated():
+    """A run with a price, from which one island has left, and whose webhook has not taken the alert for another."""
+    pools = "{cpus:{count:3,accelerator:cpu-1,price_per_hour:2}}"
+    fleet = "topology=fleet", f"topology.pools={pools}", "failure.max_restarts=0"
+    job = [setting for setting in JOB if not setting.startswith(("topology.", "eval.count"))]
+    paced = "train.steps=400", "train.min_step_seconds=0.1", "eval.count=20"
+    with (
+        Endpoint(*[503] * 1000) as endpoint,
+        Background.train(ROOT / "operated", *job, *SHORT_CYCLE, *fleet, *paced, f"alerts.url={endpoint.url}") as run,
+    ):
+        run.until("eval")
+        call("leave", run.directory, "island-2")
+        os.kill(run.pid("island-1"), signal.SIGKILL)
+        eventually((run.directory / "unposted.json").exists, "an alert")
+        call("stop", run.directory)
+        run.wait()
 
 
 def make_interrupted_tuning():
-    """Packed conversations, an adapter with its base, the rows of two shards, and the anchors that a kill leaves."""
+    """Packed conversations, an adapter with its nf4 base, two shards' rows, and the anchors that a kill leaves."""
     (ROOT / "chats").mkdir()
-    job = *tuning_job(ROOT / "chats"), "platform.compile_cache=null"
+    job = *tuning_job(ROOT / "chats"), "adapter.base_dtype=nf4", "platform.compile_cache=null"
     paced = "train.steps=400", "train.min_step_seconds=0.1", "checkpoint.every_seconds=3", "checkpoint.keep=1"
     with Background.train(ROOT / "tuned", *job, *paced, "topology.syncer_shards=2") as run:
         run.until("round", after=run.until("checkpoint")["time"])
@@ -76,7 +99,9 @@ def make_interrupted_tuning():
 
 
 def anonymous(entry):
-    is_kept = not {"in", "logs", "secrets"} & set(Path(entry.name).parts) and not entry.name.endswith(".out")
+    path = Path(entry.name)
+    is_key = path.parent.name == "secrets" and not path.name.endswith(".env.json")
+    is_kept = not ({"in", "logs"} & set(path.parts) or is_key or path.suffix == ".out")
     return entry.replace(uid=0, gid=0, uname="", gname="", deep=False) if is_kept else None
 
 

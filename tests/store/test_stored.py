@@ -13,16 +13,20 @@ from diloco_cli.algorithm.payloads import Payloads
 from diloco_cli.data.chat import marks
 from diloco_cli.data.shards import TokenShards
 from diloco_cli.island.saved_anchors import SavedAnchors
+from diloco_cli.report.webhook import Webhook
 from diloco_cli.spec.migrations import SPEC_FORMAT
+from diloco_cli.store.cache_use import recorded_sources
 from diloco_cli.store.checkpointing.recovery import Recovery
 from diloco_cli.store.checkpointing.saved_model import model_hash
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.history.digest import RunFollower
+from diloco_cli.store.leave_requests import LeaveRequests
 from diloco_cli.store.sweep import SweepDirectory
 from diloco_cli.transport.sizes import Sizes
 from support.command import diloco, edited_copy, events, in_process, summary
 from support.specs import make_spec
 from support.stored import FIXTURES, SWEEP, order_digest
+from support.webhook import SECRET, Endpoint
 
 DECOUPLED, DATA_PARALLEL, CUT = RUNS = "sweep/0", "sweep/1", "cut"
 
@@ -34,8 +38,9 @@ def root(request, tmp_path):
     return tmp_path
 
 
-def only_format(number):
-    return pytest.mark.parametrize("root", [FIXTURES / f"formats-{number}.tar.xz"], ids=[number], indirect=True)
+def only_format(*numbers):
+    archives = [FIXTURES / f"formats-{number}.tar.xz" for number in numbers]
+    return pytest.mark.parametrize("root", archives, ids=numbers, indirect=True)
 
 
 def call(*arguments, **settings):
@@ -56,7 +61,8 @@ def expected(root, key):
 def test_a_runs_model_and_events_are_whole(name, root):
     stored, parameters = summary(root / name), api.parameters(root / name)
     assert model_hash({name: [values] for name, values in parameters.items()}) == stored["model_hash"]
-    assert sum(step["tokens"] for step in api.events(root / name, "step")) == stored["tokens"]
+    stepped_on = sum(step["tokens"] for step in api.events(root / name, "step"))
+    assert stepped_on == stored["tokens"] + stored["repeated_tokens"]
 
 
 def test_prepared_data_comes_in_the_same_order(root):
@@ -141,7 +147,7 @@ def test_a_new_default_that_is_asked_for_makes_a_new_point(root):
     assert numbers == [0, 2]
 
 
-@only_format(2)
+@only_format(2, 3)
 def test_an_adapter_that_shards_saved_is_whole_and_is_evaluated_on_its_base(root):
     (checkpoint,) = json.loads(in_process("checkpoints", root / "tuned", "--json").stdout)
     assert checkpoint["intact"]
@@ -150,14 +156,14 @@ def test_an_adapter_that_shards_saved_is_whole_and_is_evaluated_on_its_base(root
     assert loss == pytest.approx(expected(root, "tuned_loss"), abs=1e-3)
 
 
-@only_format(2)
+@only_format(2, 3)
 def test_packed_conversations_pass_their_checksums(root):
     (folder,) = (root / "cache/diloco/data").iterdir()
     tokens = TokenShards(str(folder))
     assert marks.is_trained(tokens.read(0, tokens.tokens)).sum() == tokens.manifest.counts.trained_tokens > 0
 
 
-@only_format(2)
+@only_format(2, 3)
 def test_the_anchors_on_an_islands_disk_lead_to_rounds_of_its_run(root):
     spec = RunDirectory(root / "tuned").read_spec()
     payloads = Payloads.of(spec, Layout.of(spec.weights(), spec.method.fragments))
@@ -174,6 +180,32 @@ def test_a_rollback_is_remembered_and_a_digest_gives_way_to_its_events(root):
     for figure in "state", "tokens", "goodput", "kept_share", "rounds", "rollbacks", "training_seconds":
         assert now[figure] == pytest.approx(stored[figure])
     assert (now["cost"], 3600 * now["hours"] > stored["training_seconds"]) == (None, True)
+
+
+@only_format(3)
+def test_an_operated_run_keeps_its_cost_its_leave_and_its_last_evaluation(root):
+    run = RunDirectory(root / "operated")
+    assert "progress.json" in run.digests.entries()
+    now = RunFollower(run, run.read_spec()).timeline.summary()
+    assert now["cost"] == pytest.approx(summary(root / "operated")["cost"])
+    assert now["cost"] > 0
+    assert [(leave.island, leave.is_granted) for leave in LeaveRequests(run).read()] == [("island-2", True)]
+    assert Recovery(run).starting_point().evaluated_tokens == events(root / "operated", "eval")[-1]["tokens"]
+
+
+@only_format(3)
+def test_a_webhooks_url_and_the_alerts_that_it_did_not_take_are_kept(root):
+    run = RunDirectory(root / "operated")
+    assert run.read_spec().alerts.url.endswith(SECRET)
+    with Endpoint() as endpoint:
+        Webhook(endpoint.url, "operated", pytest.fail, run.unposted_alerts).finish()
+    assert "island-1" in endpoint.texts[0]
+
+
+@only_format(3)
+def test_cached_tokens_name_their_sources(root):
+    (folder,) = (root / "cache/diloco/data").iterdir()
+    assert "chats/chat.jsonl" in str(recorded_sources(folder))
 
 
 @pytest.mark.slow
