@@ -19,9 +19,8 @@ from diloco_cli.algorithm.payloads import Payloads
 from diloco_cli.errors import DilocoError, InputError
 from diloco_cli.protocol.shard.messages import MergeSums
 from diloco_cli.spec.run import RunSpec
+from diloco_cli.spec.weights import FLOAT32_BYTES
 from diloco_cli.syncer.fused_kernel import portion_checksum
-
-_FLOAT32_BYTES = 4
 
 
 class MergeOutput(NamedTuple):
@@ -95,7 +94,7 @@ def _as_vector(tree: Any) -> Values | None:
     size = sum(map(len, leaf_bytes))
     if not size:
         return None
-    padding = np.zeros(-size % _FLOAT32_BYTES, np.uint8)
+    padding = np.zeros(-size % FLOAT32_BYTES, np.uint8)
     return np.concatenate([*leaf_bytes, padding]).view(np.float32)
 
 
@@ -103,7 +102,7 @@ def _from_vector(vector: Values, like: Any) -> Any:
     """Undoes `_as_vector`, for a tree that has the structure, shapes and types of `like`."""
     leaves, structure = jax.tree.flatten(like)
     offsets = np.cumsum([0, *(leaf.size * leaf.dtype.itemsize for leaf in leaves)])
-    if math.ceil(offsets[-1] / _FLOAT32_BYTES) != vector.size:
+    if math.ceil(offsets[-1] / FLOAT32_BYTES) != vector.size:
         raise InputError("With these settings, the outer optimizer has another state than the one that was saved.")
     arrays = [
         np.frombuffer(vector, leaf.dtype, leaf.size, offset).reshape(leaf.shape)

@@ -7,13 +7,12 @@ from typing import Any
 import msgspec
 
 from diloco_cli.protocol.messages import Hello
-from diloco_cli.spec.hardware import Gpu, Slice
+from diloco_cli.spec.hardware import GIGABIT_BYTES, Gpu, Slice
 from diloco_cli.spec.keys import Fact
 from diloco_cli.spec.run import RunSpec
 from diloco_cli.spec.topology import IslandSpec, Mesh, Shape
 
 _SHAPE_KEYS = "compute_dtype", "remat", "max_logits"  # keys of `train` that an island's pool may override
-_GIGABITS_PER_BYTE = 8e-9
 
 
 class Setup(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -66,7 +65,7 @@ def identity(
         kind=f"{setup} {shape.hosts} {spec.train.min_step_seconds} {place}",
         hosts=tuple(hosts),
         setup=setup,
-        declared_upload=_GIGABITS_PER_BYTE * payload_bytes / link_gbps,
+        declared_upload=payload_bytes / (link_gbps * GIGABIT_BYTES),
     )
 
 
