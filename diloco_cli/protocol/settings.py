@@ -78,3 +78,7 @@ class ProtocolSettings:
     def due_step(self, round: int) -> int:
         """Returns the step after which every island contributes to a round, under a synchronous method."""
         return ceil_div((round + 1) * self.method.period, self.method.fragments)
+
+    def landing_step(self, round: int) -> int:
+        """Returns the step after which every island applies a round's update, under a synchronous method."""
+        return self.due_step(round) + self.method.overlap_steps

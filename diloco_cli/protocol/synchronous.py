@@ -12,6 +12,7 @@ from collections.abc import Collection
 import msgspec
 
 from diloco_cli.protocol import messages as m
+from diloco_cli.protocol.coordinator.checkpointing import Checkpointing
 from diloco_cli.protocol.coordinator.coordinator import Coordinator
 from diloco_cli.protocol.coordinator.data.leases import DataLeases
 from diloco_cli.protocol.coordinator.ending import Ending
@@ -93,9 +94,16 @@ class SynchronousEscalation(Escalation):
         """Does nothing, because a straggler's leases follow the timetable like everyone's."""
 
 
-def _can_snapshot(membership: Membership) -> bool:
-    """Returns whether every island is on the timetable. An excluded, throttled or leaving one is not."""
-    return not any(member.excluded or member.microbatches or member.is_leaving for member in membership.training)
+def _is_snapshot_next(membership: Membership, checkpoints: Checkpointing) -> bool:
+    """Returns whether the next checkpoint is to be a snapshot.
+
+    That takes every island on the timetable, and an excluded, throttled or leaving one is not. No snapshot follows a
+    spoiled one, since an island that cannot save must not leave the run without checkpoints.
+    """
+    is_any_off_the_timetable = any(
+        member.excluded or member.microbatches or member.is_leaving for member in membership.training
+    )
+    return not is_any_off_the_timetable and not checkpoints.was_spoiled
 
 
 class SynchronousEnding(Ending):
@@ -104,7 +112,7 @@ class SynchronousEnding(Ending):
     def _stop_delay(self) -> float:
         """Lets the run go on to its next round, if it can take its last snapshot there."""
         is_stepping = self._admission.started and self._membership.training and not self._rounds.settled
-        is_snapshot_next = _can_snapshot(self._membership) and not self._checkpoints.was_spoiled
+        is_snapshot_next = _is_snapshot_next(self._membership, self._checkpoints)
         if is_stepping and is_snapshot_next and not self._checkpoints.last_is_begun:
             return self._settings.failure.heartbeat_seconds
         return super()._stop_delay()
@@ -123,23 +131,16 @@ class SynchronousCoordinator(Coordinator):
     _escalation_class = SynchronousEscalation
     _ending_class = SynchronousEnding
 
-    @property
-    def _takes_snapshots(self) -> bool:
-        """Whether the next checkpoint is to be a snapshot.
-
-        After a spoiled snapshot it is not, since an island that cannot save must not leave the run without checkpoints.
-        """
-        return _can_snapshot(self.membership) and not self._checkpoints.was_spoiled
-
     def _checkpoint_if_due(self, now: float) -> None:
-        if not self._takes_snapshots:
+        if not _is_snapshot_next(self.membership, self._checkpoints):
             super()._checkpoint_if_due(now)
 
     def _publish(self, results: list[RowsMerged], now: float, snapshot_name: str | None = None) -> None:
         """Publishes a round. If it is time for a snapshot, takes one at the step where islands apply the update."""
         islands = self.membership.training
         is_on_the_timetable = islands and not (self.rounds.is_merging_a_final_answer or self.leases.is_recalling)
-        is_possible = self._takes_snapshots and self._checkpoints.idle and not self._ending.rollback
+        is_snapshot_next = _is_snapshot_next(self.membership, self._checkpoints)
+        is_possible = is_snapshot_next and self._checkpoints.idle and not self._ending.rollback
         is_wanted = self._ending.stops_at > now or self._is_checkpoint_due(now)
         if is_on_the_timetable and is_possible and is_wanted:
             super()._publish(results, now, self._checkpoints.next_name)
@@ -149,7 +150,7 @@ class SynchronousCoordinator(Coordinator):
 
     def _begin_snapshot(self, islands: list[Member], now: float) -> None:
         """Begins to save the state that the run will have when the islands apply the round just published."""
-        step = self._settings.due_step(self.rounds.completed - 1) + self._settings.method.overlap_steps
+        step = self._settings.landing_step(self.rounds.completed - 1)
         snapshot = Snapshot(step, {member.name: self.ledger.holding_at(member, step) for member in islands})
         tokens = self.rounds.usage_of(islands[0]).at(step)
         state = msgspec.structs.replace(self._state(tokens), snapshot=snapshot)
@@ -250,14 +251,12 @@ class SynchronousParticipant(Participant):
 
         A round whose update would land on or after the last step is left for the final cycle.
         """
-        due = self._settings.due_step(round)
-        lands_in_time = due + self._settings.method.overlap_steps < self.step + self._steps_left
-        return self._has_ended or (self.step >= due and lands_in_time)
+        lands_in_time = self._settings.landing_step(round) < self.step + self._steps_left
+        return self._has_ended or (self.step >= self._settings.due_step(round) and lands_in_time)
 
     def _due_update(self) -> int | None:
         """Returns the oldest round in flight if it is time to apply its update, and else None."""
         round = next(iter(self.in_flight), None)
         if round is None:
             return None
-        landing_step = self._settings.due_step(round) + self._settings.method.overlap_steps
-        return round if self._has_ended or self.step >= landing_step else None
+        return round if self._has_ended or self.step >= self._settings.landing_step(round) else None
