@@ -17,6 +17,7 @@ from diloco_cli.errors import DilocoError
 from diloco_cli.protocol.actions import Closed, LinkTimed, LinkTimes, Received
 from diloco_cli.protocol.messages import Hello, Message, Ping
 from diloco_cli.protocol.shard.messages import ToCoordinator
+from diloco_cli.spec.hardware import GIGABIT_BYTES
 from diloco_cli.spec.sections import MAX_STREAMS, Network
 from diloco_cli.transport import channel
 from diloco_cli.transport.addresses import advertised_host, with_port
@@ -75,7 +76,7 @@ class _Peer:
         self._reported_down += bytes_down
         if not self._island or not (bytes_up or bytes_down):
             return None
-        gbps = 8 * self._sizes.contribution / self._times.upload / 1e9 if self._times.upload else None
+        gbps = self._sizes.contribution / self._times.upload / GIGABIT_BYTES if self._times.upload else None
         round_trip = self._times.round_trip or None
         return IslandTraffic(self._island, bytes_up, bytes_down, round_trip, gbps, len(self.streams))
 

@@ -18,7 +18,7 @@ import numpy as np
 from diloco_cli.algorithm.integers import ceil_div
 from diloco_cli.protocol import messages as m
 from diloco_cli.protocol.ordering import DeliveryQueue, M, may_overtake
-from diloco_cli.spec.hardware import TCP_WINDOW_BYTES
+from diloco_cli.spec.hardware import GIGABIT_BYTES, TCP_WINDOW_BYTES
 from diloco_cli.spec.sections import MAX_STREAMS, Network
 from diloco_cli.transport.framing import CHUNK_BYTES, FramingError
 from diloco_cli.transport.sizes import MAX_INLINE_BYTES, Sizes
@@ -61,7 +61,7 @@ def stream_count(network: Network, round_trip: float, payload_bytes: int, link_g
     if network.streams != "auto":
         return network.streams
     gbps = min(_MOST_GBPS, _HEADROOM * (link_gbps or math.inf))
-    bytes_in_flight = gbps * 1e9 / 8 * round_trip
+    bytes_in_flight = gbps * GIGABIT_BYTES * round_trip
     needed = math.ceil(bytes_in_flight / TCP_WINDOW_BYTES)
     return max(1, min(needed, chunk_count(payload_bytes), MAX_STREAMS))
 
