@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from diloco_cli.algorithm.integers import ceil_div
+from diloco_cli.algorithm.integers import ceil_div, round_up
 
 if TYPE_CHECKING:
     from diloco_cli.spec.weights import Weight
@@ -93,10 +93,6 @@ class RowGroup:
 def rows_per_block(width: int, block: int = BLOCK) -> int:
     """Returns the fewest rows of this width that make a whole number of blocks."""
     return block // math.gcd(width, block)
-
-
-def round_up(count: int, multiple: int) -> int:
-    return ceil_div(count, multiple) * multiple
 
 
 class Layout:

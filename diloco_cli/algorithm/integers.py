@@ -4,3 +4,7 @@
 def ceil_div(dividend: int, divisor: int) -> int:
     """Divides and rounds up, without passing through a float."""
     return -(-dividend // divisor)
+
+
+def round_up(count: int, multiple: int) -> int:
+    return ceil_div(count, multiple) * multiple

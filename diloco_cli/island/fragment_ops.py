@@ -13,7 +13,8 @@ from jax.stages import Compiled, Lowered
 
 from diloco_cli.algorithm.checksum import checksum
 from diloco_cli.algorithm.codecs import Parts, decode_like, encode
-from diloco_cli.algorithm.fragments import BLOCK, Layout, RowGroup, Segment, round_up, rows_per_block
+from diloco_cli.algorithm.fragments import BLOCK, Layout, RowGroup, Segment, rows_per_block
+from diloco_cli.algorithm.integers import round_up
 from diloco_cli.algorithm.outer import apply_update, with_error, with_kept_progress
 from diloco_cli.algorithm.payloads import Payloads
 from diloco_cli.algorithm.portions import CHECKSUM_MODULUS

@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from diloco_cli.algorithm.fragments import round_up
-from diloco_cli.algorithm.integers import ceil_div
+from diloco_cli.algorithm.integers import ceil_div, round_up
 from diloco_cli.errors import InputError
 from diloco_cli.inference.tasks import trees
 from diloco_cli.inference.tasks.task_model import NO_TOKEN, TaskModel
