@@ -9,9 +9,6 @@ from typing import NamedTuple
 import jax
 import psutil
 
-from diloco_cli.spec.faults import Corruption, Injection
-from diloco_cli.spec.sections import Chaos
-
 _TICK_SECONDS = 0.01
 _LATE_SECONDS = 0.006  # a shorter delay may just be the turn that Python gives a busy thread
 
@@ -63,31 +60,5 @@ class HostMonitor:
     def _tick(self) -> None:
         while True:
             time.sleep(_TICK_SECONDS)
-            self._stalled = self._stalled + self._lateness()
+            self._stalled += self._lateness()
             self._woke = time.monotonic()
-
-
-class InjectedFaults:
-    """Chaos that makes a host's own devices or input slow, or its numbers wrong."""
-
-    def __init__(self, chaos: Chaos) -> None:
-        self._chaos = chaos
-        self._faults: dict[str, tuple[Injection, float]] = {}  # by kind, each with its end
-
-    @property
-    def corruption(self) -> Corruption | None:
-        """The corruption that is in force, if there is one."""
-        corruptions = (injection.corruption for injection in self._in_force())
-        return next(filter(None, corruptions), None)
-
-    def impose(self, injection: Injection) -> None:
-        self._faults = self._faults | {injection.kind: (injection, time.monotonic() + injection.seconds)}
-
-    def delay(self, kind: str, usual_seconds: float) -> None:
-        """Sleeps while a fault of this kind is in force, so that work of `usual_seconds` takes as long as it says."""
-        for injection in self._in_force():
-            if injection.kind == kind:
-                time.sleep((injection.slowdown(self._chaos) - 1) * usual_seconds)
-
-    def _in_force(self) -> list[Injection]:
-        return [injection for injection, end in self._faults.values() if time.monotonic() < end]

@@ -25,11 +25,12 @@ from diloco_cli.store.checkpointing.verification import verify_folder
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.files.location import Disk
 from diloco_cli.train import allocator
+from diloco_cli.train.injected_faults import InjectedFaults
 from diloco_cli.train.metrics import Fields
 from diloco_cli.train.multihost import Hosts, on_all_hosts
 from diloco_cli.train.profiling import tracing
 from diloco_cli.train.state import StateCopy, TrainState
-from diloco_cli.train.timing import HostMonitor, InjectedFaults
+from diloco_cli.train.timing import HostMonitor
 
 _LAG_SECONDS = 5  # how much later than the first host another may finish a save
 
