@@ -48,9 +48,8 @@ def load_model(source: ModelSource, dtype: str, unrolled: bool = False, with_ref
 
     spec = source.spec
     params = jax.device_put(SavedModel(source.run, source.checkpoint).parameters())
-    frozen = [weight for weight in spec.weights() if weight.is_frozen] + spec.reference_weights()
     with initial_model_of(source.run, spec) as initial:
-        for array in arrays_of(frozen):
+        for array in arrays_of(spec.frozen_weights()):
             values = np.array(initial.read(array.name.removeprefix(REFERENCE_PREFIX)))  # its file may be removed
             params[array.name] = on_device(values, array.is_stacked)
     return Loaded(AbstractModel(architecture, dtype, spec.adapter), params)

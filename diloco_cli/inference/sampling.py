@@ -12,7 +12,7 @@ from jax import Array
 from diloco_cli.errors import InputError
 from diloco_cli.inference.backend import Cache, CachingBackend
 from diloco_cli.inference.loaded import Loaded
-from diloco_cli.inference.tasks.answering import Answerer
+from diloco_cli.inference.tasks.answering import LOGITS_NOT_FINITE, Answerer
 from diloco_cli.inference.tasks.task_model import TaskModel
 from diloco_cli.spec.abstract_model import AbstractModel
 from diloco_cli.train.sharding import mesh_of_one
@@ -56,7 +56,7 @@ def generate_for_each(
 def _sample(logits_V: np.ndarray, temperature: float, random: np.random.Generator) -> int:
     """Draws a token from the softmax at this temperature, by adding Gumbel noise and taking the largest."""
     if not np.isfinite(logits_V).all():
-        raise InputError("The model's logits are not finite.")
+        raise InputError(LOGITS_NOT_FINITE)
     return int(np.argmax(logits_V + temperature * random.gumbel(size=len(logits_V))))
 
 

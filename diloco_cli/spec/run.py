@@ -102,6 +102,12 @@ class RunSpec(Section):
             return []
         return [weight._replace(name=REFERENCE_PREFIX + weight.name, is_frozen=True) for weight in self.weights()]
 
+    def frozen_weights(self) -> list[Weight]:
+        """Returns the weights that are held but not trained: an adapter's base, or the objective's reference."""
+        if self.has_adapter:
+            return [weight for weight in self.weights() if weight.is_frozen]
+        return self.reference_weights()
+
     def active_size(self, weight: Weight) -> int:
         """Returns how many of a weight's parameters one token uses. That is all of them, except among experts."""
         if weight.role != "experts":

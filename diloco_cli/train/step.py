@@ -86,8 +86,7 @@ class StepPrograms:
             return [described(layer)] * weight.shape[0]
 
         self.params = {weight.name: described(weight) for weight in trained(weights)}
-        frozen = [weight for weight in weights if weight.is_frozen] + spec.reference_weights()
-        self.frozen = {array.name: by_layer(array) for array in arrays_of(frozen)}
+        self.frozen = {array.name: by_layer(array) for array in arrays_of(spec.frozen_weights())}
         self._fresh_state = self._optimizer(Hyperparameters.of(spec.optimizer, rate=0)).init
         state = jax.eval_shape(self._fresh_state, self.params)
         self.state = abstract(state, jax.tree.map_with_path(self._like_its_weight, state))

@@ -16,6 +16,8 @@ from diloco_cli.inference.tasks.trees import Request, Tree
 # It calls a function with arguments on the thread that may use the devices, and returns the result.
 OnDevices = Callable[..., Any]
 
+LOGITS_NOT_FINITE = "The model's logits are not finite."
+
 _SHORTEST_ROW = 256
 _TOKENS_AT_ONCE = 1024  # on each device
 _CAPACITY_STEP = 64
@@ -86,7 +88,7 @@ class Answerer:
                 answered += len(set(numbers))
                 self._report(answered, len(owners))
         if np.isnan(log_probs).any():
-            raise InputError("The model's logits are not finite.")
+            raise InputError(LOGITS_NOT_FINITE)
         return list(zip(log_probs.tolist(), (misses == 0).tolist(), strict=True))
 
     def continuations(
@@ -144,7 +146,7 @@ class Answerer:
         def advance(tokens: list[list[int]], start: int) -> list[int]:
             next_tokens_R = self._on_devices(self._model.advance, tokens, start, begins, capacity, temperature, seed)
             if NO_TOKEN in next_tokens_R:
-                raise InputError("The model's logits are not finite.")
+                raise InputError(LOGITS_NOT_FINITE)
             return next_tokens_R.tolist()
 
         for start in range(0, end, chunk):

@@ -17,7 +17,7 @@ from diloco_cli.inference.loaded import Loaded
 from diloco_cli.spec.abstract_model import AbstractModel, Params
 from diloco_cli.spec.weights import arrays_of
 from diloco_cli.train.multihost import Hosts, on_all_hosts
-from diloco_cli.train.sharding import mesh_of_one, sharding
+from diloco_cli.train.sharding import is_one_cpu, mesh_of_one, sharding
 
 Rows = list[list[int]]
 
@@ -84,7 +84,7 @@ class TaskModel:
 
     def _give_layers_their_own_arrays(self) -> None:
         """Unstacks the weights on a CPU, which would otherwise copy each layer out of its stack for every token."""
-        if self._mesh.devices.flat[0].platform == "cpu" and self._mesh.size == 1:
+        if is_one_cpu(self._mesh):
             weights = self._abstract_model.weights
             base = [weight for weight in weights if weight.is_frozen] or weights  # without an adapter's factors
             for array in arrays_of(base):
