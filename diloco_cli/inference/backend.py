@@ -18,12 +18,12 @@ from diloco_cli.train.sharding import is_one_cpu, sharding
 
 Cache = list[tuple[Array, Array]]  # the keys and values, [R, K, S, E], of each call of `attend`
 
-_FEW_TOKENS = range(2, 65)
+_FEW_TOKENS = range(2, 65)  # a CPU multiplies so many tokens faster with the weight on the left
 _QUERY_BLOCK = 512  # in a longer row, the scores of only so many queries exist at once
 
 
 class _InferenceBackend:
-    """All of a `Backend` but its attention. It lives for one trace of a model."""
+    """Implements all of a `Backend` but its attention. It lives for one trace of a model."""
 
     def __init__(self, mesh: Mesh, positions_RL: Array) -> None:
         self._mesh = mesh
@@ -96,24 +96,27 @@ class CachingBackend(_InferenceBackend):
     def attend(
         self, q_1THE: Array, k_1TKE: Array, v_1TKE: Array, segments: Array, window: int | None, cap: float | None = None
     ) -> Array:
-        new = self._by_row(k_1TKE), self._by_row(v_1TKE)
-        R, K, _, E = new[0].shape
+        k_RKLE = self._by_row(k_1TKE)
+        v_RKLE = self._by_row(v_1TKE)
+        R, K, _, E = k_RKLE.shape
         empty_RKSE = jnp.zeros((R, K, self._capacity, E), k_1TKE.dtype)
-        earlier = next(self._earlier, (empty_RKSE, empty_RKSE))
-        k_RKSE, v_RKSE = (
-            self.shard(jax.lax.dynamic_update_slice_in_dim(cached, added, self._start, axis=2), ("batch", "heads"))
-            for cached, added in zip(earlier, new, strict=True)
-        )
+        cached_k_RKSE, cached_v_RKSE = next(self._earlier, (empty_RKSE, empty_RKSE))
+        k_RKSE = self._extended(cached_k_RKSE, k_RKLE)
+        v_RKSE = self._extended(cached_v_RKSE, v_RKLE)
         self.cache.append((k_RKSE, v_RKSE))
 
         places_S = jnp.arange(self._capacity)
         distance_LS = self._places_L[:, None] - places_S
+        is_in_window_LS = (distance_LS >= 0) & (distance_LS < (window or self._capacity))
         is_text_R1S = places_S >= self._begins_R[:, None, None]
         # Padding sees itself, since a softmax over nothing is not a number.
-        visible_RLS = (
-            (distance_LS >= 0) & (distance_LS < (window or self._capacity)) & (is_text_R1S | (distance_LS == 0))
-        )
+        visible_RLS = is_in_window_LS & (is_text_R1S | (distance_LS == 0))
         return _attended(self._by_row(q_1THE), k_RKSE, v_RKSE, visible_RLS, cap).reshape(q_1THE.shape)
+
+    def _extended(self, cached_RKSE: Array, new_RKLE: Array) -> Array:
+        """Returns the cached keys or values, with the new ones at their places."""
+        extended_RKSE = jax.lax.dynamic_update_slice_in_dim(cached_RKSE, new_RKLE, self._start, axis=2)
+        return self.shard(extended_RKSE, ("batch", "heads"))
 
 
 class TreeBackend(_InferenceBackend):
@@ -142,7 +145,8 @@ class TreeBackend(_InferenceBackend):
             queries = jax.lax.dynamic_slice_in_dim(q_RHLE, first, block, axis=2)
             return _attended(queries, k_RKSE, v_RKSE, visible_RLS, cap)
 
-        return jax.lax.map(attend_block, jnp.arange(0, length, block)).swapaxes(0, 1).reshape(q_1THE.shape)
+        by_block = jax.lax.map(attend_block, jnp.arange(0, length, block))
+        return by_block.swapaxes(0, 1).reshape(q_1THE.shape)
 
 
 def _attended(q_RHLE: Array, k_RKSE: Array, v_RKSE: Array, visible_RLS: Array, cap: float | None) -> Array:

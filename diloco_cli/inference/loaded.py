@@ -33,26 +33,35 @@ def load_model(source: ModelSource, dtype: str, unrolled: bool = False, with_ref
     """
     _pass_over_an_absent_tpu()
     allocator.keep_freed_memory(devices=1)
-    architecture = source.model.architecture()
+    if isinstance(source, RunModel) and (with_reference or _is_quantized(source.spec)):
+        return _load_as_trained(source, dtype, unrolled)
+    return _load_merged(source, dtype, unrolled)
 
-    def on_device(values: Any, is_stacked: bool) -> Any:
-        return jax.device_put(list(values) if unrolled and is_stacked else values)
 
-    if not (isinstance(source, RunModel) and (with_reference or _is_quantized(source.spec))):
-        abstract_model = AbstractModel(architecture, dtype)
-        on_host = load(source)
-        params = {
-            weight.name: on_device(on_host.pop(weight.name), weight.is_stacked) for weight in abstract_model.weights
-        }
-        return Loaded(abstract_model, params)
+def _load_merged(source: ModelSource, dtype: str, unrolled: bool) -> Loaded:
+    """Loads one array for each of the model's weights, with any adapter merged into it."""
+    abstract_model = AbstractModel(source.model.architecture(), dtype)
+    on_host = load(source)
+    params = {
+        weight.name: _on_device(on_host.pop(weight.name), by_layer=unrolled and weight.is_stacked)
+        for weight in abstract_model.weights
+    }
+    return Loaded(abstract_model, params)
 
+
+def _load_as_trained(source: RunModel, dtype: str, unrolled: bool) -> Loaded:
+    """Loads what an island holds: the trained weights from a checkpoint, and the frozen ones from the run's start."""
     spec = source.spec
     params = jax.device_put(SavedModel(source.run, source.checkpoint).parameters())
     with initial_model_of(source.run, spec) as initial:
         for array in arrays_of(spec.frozen_weights()):
             values = np.array(initial.read(array.name.removeprefix(REFERENCE_PREFIX)))  # its file may be removed
-            params[array.name] = on_device(values, array.is_stacked)
-    return Loaded(AbstractModel(architecture, dtype, spec.adapter), params)
+            params[array.name] = _on_device(values, by_layer=unrolled and array.is_stacked)
+    return Loaded(AbstractModel(source.model.architecture(), dtype, spec.adapter), params)
+
+
+def _on_device(values: Any, by_layer: bool) -> Any:
+    return jax.device_put(list(values) if by_layer else values)
 
 
 def _is_quantized(spec: RunSpec) -> bool:

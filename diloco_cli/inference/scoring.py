@@ -58,11 +58,12 @@ def score(model: Loaded, tokenizer: Tokenizer, vocab_size: int, held_out: EvalSa
 
 
 def score_pairs(model: Loaded, spec: RunSpec, held_out: EvalSample) -> tuple[EvalLoss, int]:
-    """Returns the loss and the metrics of a run's own objective on a sample of pairs, and the number of those."""
+    """Returns the loss and the metrics of a run's own objective on a sample of pairs, and the number of pairs."""
     sample = held_out.tokens
     objective = objective_of(spec, _next_token_loss(sample, spec.model.architecture().vocab_size))
     sums = _sums(model, objective, sample, segment_token=None, has_reference=spec.objective.reference)
-    return EvalLoss.of(sums, held_out), round(sum(row[TERMS] for row in sums))
+    pair_count = round(sum(row[TERMS] for row in sums))
+    return EvalLoss.of(sums, held_out), pair_count
 
 
 def _sizes() -> _Sizes:
@@ -83,6 +84,7 @@ def _next_token_loss(sample: Tokens, vocab_size: int) -> NextTokenLoss:
 def _sums(
     model: Loaded, objective: Objective, sample: Tokens, segment_token: int | None, has_reference: bool = False
 ) -> list[Sums]:
+    """Returns the objective's sums for each sequence of the sample."""
     scanned = model.abstract_model.scanned
 
     @jax.jit
@@ -93,7 +95,10 @@ def _sums(
     batch_size = _batch_size(sample)
     padding_rows = -len(sample) % batch_size  # to fill the last batch
     batches = np.pad(sample, ((0, padding_rows), (0, 0))).reshape(-1, batch_size, sample.shape[1])
-    return [row for batch in batches for row in by_row(sums_of(model.params, batch))][: len(sample)]
+    sums: list[Sums] = []
+    for batch_BX in batches:
+        sums += by_row(sums_of(model.params, batch_BX))
+    return sums[: len(sample)]
 
 
 def _score(losses: Sequence[float], sample: Tokens, tokenizer: Tokenizer) -> Score:

@@ -3,7 +3,7 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -13,6 +13,8 @@ from diloco_cli.inference.tasks import trees
 from diloco_cli.inference.tasks.task_model import NO_TOKEN, TaskModel
 from diloco_cli.inference.tasks.trees import Request, Tree
 
+T = TypeVar("T")
+
 # It calls a function with arguments on the thread that may use the devices, and returns the result.
 OnDevices = Callable[..., Any]
 
@@ -20,8 +22,8 @@ LOGITS_NOT_FINITE = "The model's logits are not finite."
 
 _SHORTEST_ROW = 256
 _TOKENS_AT_ONCE = 1024  # on each device
-_CAPACITY_STEP = 64
-_SEEDS = 2**31
+_CAPACITY_STEP = 64  # a cache's length is a multiple of this, so that similar requests share a program
+_SEEDS = 2**31  # a program takes its seed as an int32
 
 
 def _here(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -67,11 +69,14 @@ class Answerer:
         owners: list[int] = []  # of each request, the number of its pair
         by_length = defaultdict[int, dict[int, Request]](dict)
         for owner, (context, continuation) in enumerate(pairs):
-            self._cut_prompts += len(context) + min(len(continuation), self._context) > self._context + 1
+            first_window = min(len(continuation), self._context)
+            if len(context) + first_window > self._context + 1:
+                self._cut_prompts += 1
             for start in range(0, len(continuation), self._context):
                 window = continuation[start : start + self._context]
                 tokens = (context + continuation[:start] + window)[-self._context - 1 :]
-                by_length[_row_length(len(tokens))][len(owners)] = Request(tokens, len(window))
+                request_number = len(owners)
+                by_length[_row_length(len(tokens))][request_number] = Request(tokens, len(window))
                 owners.append(owner)
 
         log_probs = np.zeros(len(pairs))
@@ -101,8 +106,9 @@ class Answerer:
         self._cut_prompts += sum(len(prompt) > room for prompt in prompts)
         prompts = [prompt[-room:] for prompt in prompts]
         longest = max(map(len, prompts))
-        batches = ceil_div(len(prompts), self._model.rows_to_generate(longest + count))
-        rows = round_up(ceil_div(len(prompts), batches), self._model.row_shards)
+        batch_count = ceil_div(len(prompts), self._model.rows_to_generate(longest + count))
+        rows = round_up(ceil_div(len(prompts), batch_count), self._model.row_shards)
+        # The prompts go through the model this many positions at a time.
         chunk = min(longest, max(1, _TOKENS_AT_ONCE * self._model.row_shards // rows))
         capacity = round_up(round_up(longest, chunk) + count, _CAPACITY_STEP)
 
@@ -110,9 +116,8 @@ class Answerer:
         by_length = sorted(range(len(prompts)), key=lambda number: len(prompts[number]))
         for first in range(0, len(prompts), rows):
             numbers = by_length[first : first + rows]
-            batch = [prompts[number] for number in numbers]
-            batch += batch[-1:] * (rows - len(batch))
-            unfinished = dict(enumerate(answers[number] for number in numbers))
+            batch = _filled([prompts[number] for number in numbers], rows)
+            unfinished = {row: answers[number] for row, number in enumerate(numbers)}
             for tokens in itertools.islice(self._generated(batch, chunk, capacity, temperature), count):
                 for row, answer in unfinished.items():
                     answer.append(tokens[row])
@@ -127,11 +132,12 @@ class Answerer:
         length = len(batch[0].tokens)
         places = [row * length + target.place for row, tree in enumerate(batch) for target in tree.targets]
         targets = [target for tree in batch for target in tree.targets]
-        filled = batch + batch[-1:] * (row_count - len(batch))
-        rows = [tree.tokens for tree in filled], [tree.depths for tree in filled], [tree.ends for tree in filled]
-        log_probs, is_likeliest = self._on_devices(
-            self._model.score, *rows, places, [target.token for target in targets]
-        )
+        target_tokens = [target.token for target in targets]
+        rows = _filled(batch, row_count)
+        tokens = [tree.tokens for tree in rows]
+        depths = [tree.depths for tree in rows]
+        ends = [tree.ends for tree in rows]
+        log_probs, is_likeliest = self._on_devices(self._model.score, tokens, depths, ends, places, target_tokens)
         return [target.request for target in targets], log_probs, is_likeliest
 
     def _generated(
@@ -154,6 +160,11 @@ class Answerer:
         for start in itertools.count(end):
             yield tokens
             tokens = advance([[token] for token in tokens], start)
+
+
+def _filled(batch: list[T], row_count: int) -> list[T]:
+    """Returns a batch of `row_count` rows, by repeating the last of these as often as that takes."""
+    return batch + batch[-1:] * (row_count - len(batch))
 
 
 def _row_length(tokens: int) -> int:

@@ -102,10 +102,9 @@ def load_tasks(entries: Sequence[str]) -> Tasks:
     except Exception as error:  # those of YAML, templates, datasets and the network
         raise InputError(f"The tasks {', '.join(entries)} cannot be loaded: {error!r}") from None
     refuse(problem for name, task in loaded["tasks"].items() for problem in _problems(name, task))
-    members = {member for members in loaded["group_map"].values() for member in members}
-    return Tasks(
-        manager, {name: task for name, task in (loaded["groups"] | loaded["tasks"]).items() if name not in members}
-    )
+    in_a_group = {member for members in loaded["group_map"].values() for member in members}
+    groups_and_tasks = loaded["groups"] | loaded["tasks"]
+    return Tasks(manager, {name: task for name, task in groups_and_tasks.items() if name not in in_a_group})
 
 
 def _unknown(name: str, manager: TaskManager) -> str:
@@ -140,6 +139,7 @@ def _defined_in(path: Path, manager: TaskManager) -> list[str]:
 
 
 def _problems(name: str, task: Any) -> list[str]:
+    """Returns the reasons why a task cannot be run here."""
     if task.get_config("unsafe_code"):
         return [f"The task {name} runs the code that the model writes. Export the model, and use lm-eval in a sandbox."]
     if task.get_config("output_type") != "generate_until":

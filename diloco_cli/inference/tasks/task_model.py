@@ -1,6 +1,6 @@
 """The programs that tasks run on a mesh. Their arguments are plain lists, so that every host of an island gets them.
 
-Shapes: R rows, L positions in each, P scored places, D width, V vocabulary.
+Shapes: R rows, L positions in each, C chunks of P scored places, D width, V vocabulary.
 """
 
 import functools
@@ -59,15 +59,21 @@ class TaskModel:
         model = self._abstract_model.scanned if is_stacked else self._abstract_model.unrolled
         hidden_RLD = _tree_states(model, self._mesh, self.params, *map(_as_array, (tokens, depths, ends)))
         padding = [0] * (-len(places) % _PLACES_AT_ONCE)
-        chunks = (_as_array(values + padding).reshape(-1, _PLACES_AT_ONCE) for values in (places, targets))
-        results = [
-            _log_probs(model, self._mesh, self.params, hidden_RLD, *chunk) for chunk in zip(*chunks, strict=True)
+        places_CP = _as_array(places + padding).reshape(-1, _PLACES_AT_ONCE)
+        targets_CP = _as_array(targets + padding).reshape(-1, _PLACES_AT_ONCE)
+        by_chunk = [
+            _log_probs(model, self._mesh, self.params, hidden_RLD, places_P, targets_P)
+            for places_P, targets_P in zip(places_CP, targets_CP, strict=True)
         ]
-        return [np.concatenate(arrays)[: len(places)] for arrays in zip(*jax.device_get(results), strict=True)]
+        log_probs_CP, is_likeliest_CP = zip(*jax.device_get(by_chunk), strict=True)
+        return np.concatenate(log_probs_CP)[: len(places)], np.concatenate(is_likeliest_CP)[: len(places)]
 
     @on_all_hosts
     def advance(self, tokens: Rows, start: int, begins: list[int], capacity: int, temperature: float, seed: int) -> Any:
-        """Adds tokens to each row at the place `start`, and returns the next token of each. Zero starts anew."""
+        """Adds tokens to each row at the place `start`, and returns the next token of each.
+
+        A `start` of zero begins a new batch, with an empty cache.
+        """
         if not start:
             self._cache = []
             self._give_layers_their_own_arrays()
@@ -109,8 +115,9 @@ def _log_probs(
 ) -> tuple[Array, Array]:
     logits_PV = model.bind(params).logits(jax.lax.collapse(hidden_RLD, 0, 2)[places_P])
     target_logits_P = jnp.take_along_axis(logits_PV, targets_P[:, None], axis=1)[:, 0]
-    results = target_logits_P - jax.nn.logsumexp(logits_PV, axis=1), logits_PV.argmax(axis=1) == targets_P
-    return jax.lax.with_sharding_constraint(results, sharding(mesh))
+    log_probs_P = target_logits_P - jax.nn.logsumexp(logits_PV, axis=1)
+    is_likeliest_P = logits_PV.argmax(axis=1) == targets_P
+    return jax.lax.with_sharding_constraint((log_probs_P, is_likeliest_P), sharding(mesh))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1, 2), donate_argnums=4)

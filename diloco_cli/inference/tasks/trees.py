@@ -3,7 +3,6 @@
 The choices of a question share the question, and the questions of a task often share their examples.
 """
 
-import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -35,10 +34,15 @@ class Tree:
 
     def shared_with(self, inputs: Sequence[int]) -> int:
         """Returns how many of these tokens, from the first on, are on the path to the last token."""
-        pairs = zip(self._path, inputs, strict=False)
-        return sum(1 for _ in itertools.takewhile(lambda pair: self.tokens[pair[0]] == pair[1], pairs))
+        shared = 0
+        for place, token in zip(self._path, inputs, strict=False):
+            if self.tokens[place] != token:
+                break
+            shared += 1
+        return shared
 
     def add(self, number: int, request: Request) -> None:
+        """Adds a request's targets, and a branch for those of its tokens that are not on the path to the last token."""
         inputs = request.tokens[:-1]
         shared = self.shared_with(inputs)
         if shared < len(inputs):
