@@ -103,7 +103,7 @@ class Anchors:
         peak = self._peaks[fragment]
         if self._run.collect_contribution:
             parts = self._run.collect_contribution(parts)
-        return lambda: Encoded(self.payloads.contribution.join(_on_host(parts)), float(peak))
+        return lambda: Encoded(self.payloads.contribution.join(_fetched_as_matrices(parts)), float(peak))
 
     @on_all_hosts
     def copy(self, fragment: int) -> Callable[[], memoryview]:
@@ -246,6 +246,6 @@ def _local_rows(array: Array) -> np.ndarray:
     return np.concatenate([shard.data for shard in shards])
 
 
-def _on_host(payload: Any) -> Any:
+def _fetched_as_matrices(payload: Any) -> Any:
     """Brings a payload's arrays off the devices as matrices, merging any leading axis that counts the devices."""
     return jax.tree.map(lambda part: part.reshape(math.prod(part.shape[:-1]), part.shape[-1]), jax.device_get(payload))

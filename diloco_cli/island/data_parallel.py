@@ -76,7 +76,7 @@ class DataParallel:
         self._highest_rate = spec.optimizer.lr if rollbacks else math.inf
         self._saving: _Save | None = None
         self._evaluation: Iterator[EvalLoss | None] | None = None  # the one that is under way
-        self._sign_due = 0.0
+        self._sign_of_life_due = 0.0
 
     def train(self, stop_requested: Callable[[], Stop | None]) -> Stop | RollBack | None:
         """Trains, and returns how the run has ended.
@@ -191,9 +191,10 @@ class DataParallel:
         """Takes one turn of the evaluation. Returns what to do if it shows that the run is over or has diverged."""
         result = next(evaluation)
         if result is None:
-            if time.monotonic() >= self._sign_due:  # tasks may take so long that the island would seem stuck
+            # Tasks may take so long that the island would seem stuck.
+            if time.monotonic() >= self._sign_of_life_due:
                 self._record("evaluating")
-                self._sign_due = time.monotonic() + self._spec.failure.heartbeat_seconds / 4
+                self._sign_of_life_due = time.monotonic() + self._spec.failure.heartbeat_seconds / 4
             return None
 
         self._evaluation = None
@@ -267,9 +268,10 @@ class DataParallel:
 
     def _end(self, stop: Stop) -> None:
         """Records the end of the run, with a hash of the model if the last checkpoint was saved."""
-        is_saved = stop.save and not self._policy.errors
-        model = SavedModel(self._run).parameters() if is_saved else None
-        digest = model and model_hash({name: [tensor] for name, tensor in model.items()})
+        digest = None
+        if stop.save and not self._policy.errors:
+            model = SavedModel(self._run).parameters()
+            digest = model_hash({name: [tensor] for name, tensor in model.items()})
         self._leadership.confirm()
         end_run(self._run, self._spec, self._events, stop, parameters=sum(self._layout.parameters), model_hash=digest)
 

@@ -35,6 +35,11 @@ class Batch(NamedTuple):
         )
 
     @property
+    def untrained_tokens(self) -> Array:
+        """The number of targets that have no loss."""
+        return jnp.sum(~self.is_trained_BL)
+
+    @property
     def is_pair_BP(self) -> Array:
         """Whether each place holds a pair that is trained on."""
         chosen_tokens_BP, rejected_tokens_BP = self.sums_by_side(jnp.ones(self.targets_BL.shape))

@@ -32,6 +32,8 @@ def objective_of(spec: RunSpec, next_token: NextTokenLoss) -> Objective:
 
 @dataclass(frozen=True)
 class LogProbLoss:
+    """The `Objective` whose loss is the mean of what `terms` makes of the tokens' log-probabilities."""
+
     terms: plugins.Objective
     next_token: NextTokenLoss
     uses_reference: bool
@@ -44,10 +46,12 @@ class LogProbLoss:
         sums, routing = self._sums(model, batch, reference)
         del sums[TERMS]
         means = {name: weight * sum_B.sum() for name, sum_B in sums.items()}
-        return Loss(means.pop("loss"), routing, means | {"untrained_tokens": jnp.sum(~batch.is_trained_BL)})
+        loss = means.pop("loss")
+        return Loss(loss, routing, means | {"untrained_tokens": batch.untrained_tokens})
 
     def by_sequence(self, model: LanguageModel, batch: Batch, reference: LanguageModel | None = None) -> Metrics:
-        return self._sums(model, batch, reference)[0]
+        sums, _ = self._sums(model, batch, reference)
+        return sums
 
     def _sums(
         self, model: LanguageModel, batch: Batch, reference: LanguageModel | None

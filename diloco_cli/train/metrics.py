@@ -16,7 +16,7 @@ class MetricReader:
     """Fetches each step's metrics. A scalar is passed on under its own name, so a new one needs no change here."""
 
     def __init__(self) -> None:
-        self._loads: tuple[NDArray[np.float32], ...] = ()
+        self._loads: list[NDArray[np.float32]] = []  # of the steps since they were last reported
         self._of_last_update: Metrics = {}
 
     def read(self, of_gradients: Metrics, of_update: Metrics) -> Fields:
@@ -41,8 +41,8 @@ class MetricReader:
         """Returns the busiest expert's load, and now and then every expert's. A load is a multiple of the even one."""
         load_YN = shares_YN * shares_YN.shape[1]
         fields: Fields = {"busiest_expert": float(load_YN.max())}
-        self._loads = (*self._loads, load_YN)
+        self._loads.append(load_YN)
         if len(self._loads) == _STEPS_IN_A_LOAD:
             fields["expert_load"] = np.mean(self._loads, axis=0, dtype=float).round(3).tolist()
-            self._loads = ()
+            self._loads = []
         return fields

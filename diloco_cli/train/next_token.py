@@ -35,7 +35,7 @@ class NextTokenLoss:
             value = cross_entropy.total(table_VD, hidden, batch.targets_BL.ravel(), weights_BL.ravel())
         else:
             value = jnp.sum(weights_BL * self._from_own_logits(model, hidden_BLD, batch.targets_BL))
-        return Loss(value, routing, {"untrained_tokens": jnp.sum(~batch.is_trained_BL)})
+        return Loss(value, routing, {"untrained_tokens": batch.untrained_tokens})
 
     def by_sequence(self, model: LanguageModel, batch: Batch, reference: LanguageModel | None = None) -> Metrics:
         losses_BL, _ = self.by_token(model, batch)

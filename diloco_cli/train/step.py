@@ -159,9 +159,8 @@ class StepPrograms:
         batch = self.unpack(jnp.asarray(batch_MBX)[index])
 
         def minimized(params: Params) -> tuple[Array, Metrics]:
-            loss = self.objective.total(
-                self.abstract_model.bind(params | frozen), batch, weight, self._reference(frozen)
-            )
+            model = self.abstract_model.bind(params | frozen)
+            loss = self.objective.total(model, batch, weight, self._reference(frozen))
             metrics = {"loss": loss.value, **loss.metrics}
             if loss.routing is None:
                 return loss.value, metrics

@@ -30,7 +30,7 @@ def across_devices(kernel: Kernel, q_THE: Array, k_TKE: Array, v_TKE: Array, seg
 
 
 def _divisible(q_THE: Array, k_TKE: Array, v_TKE: Array, devices: int) -> tuple[Array, ...]:
-    """Returns the three with numbers of heads that the devices divide.
+    """Returns the queries, keys and values, each with a number of heads that the devices divide.
 
     Keys and values are repeated as few times as that takes. If the queries' heads do not divide, empty ones are added.
     """

@@ -12,8 +12,9 @@ from diloco_cli.spec.quantization import NF4_LEVELS
 
 
 def expanded(codes: Array, scales_N: Array, dtype: jnp.dtype) -> Array:
+    """Returns the weight's values in `dtype`. Each is its code's level times its block's scale."""
     codes_NK = codes.reshape(*scales_N.shape, -1)
-    if codes.dtype == jnp.uint8:
+    if codes.dtype == jnp.uint8:  # NF4: the low halves of a block's bytes come first, and then the high halves
         shifts = jnp.array([[0], [4]], jnp.uint8)
         levels_NK = _looked_up(NF4_LEVELS, codes_NK[..., None, :] >> shifts).reshape(*scales_N.shape, -1)
     else:

@@ -114,11 +114,9 @@ class CrossEntropy:
             # In float32, the two products below would take twice as long as the one above.
             dlogits_RV = (slopes_RV * weights_R[:, None]).astype(hidden_RD.dtype)
             dtable_DV += products.over_tokens(hidden_RD, dlogits_RV)
-            doffsets_RN = (
-                None
-                if offsets_RN is None
-                else products.in_float32("rv,nv->rn", dlogits_RV, self._offset_rows(table_DV))
-            )
+            doffsets_RN = None
+            if offsets_RN is not None:
+                doffsets_RN = products.in_float32("rv,nv->rn", dlogits_RV, self._offset_rows(table_DV))
             dhidden_RD = products.rounded("rv,dv->rd", dlogits_RV, table_DV)
             return dtable_DV, (jnp.sum(losses_R * weights_R), Hidden(dhidden_RD, doffsets_RN))
 
@@ -137,6 +135,7 @@ class CrossEntropy:
         return total, (dcolumns.astype(columns.dtype), dhidden)
 
     def _products(self, hidden: Hidden, table_DV: Array) -> Array:
+        """Returns a chunk's logits before any cap."""
         products_RV = products.in_float32("rd,dv->rv", hidden.states_TD, table_DV)
         if hidden.offsets_TN is None:
             return products_RV

@@ -26,10 +26,10 @@ def _is_projection(primitive: Any, *operands: Any, **parameters: Any) -> bool:
     if primitive is not jax.lax.dot_general_p:
         return False
     (_, summed_axes), (batch_axes, _) = parameters["dimension_numbers"]
-    weight = operands[1]
-    inputs = math.prod(weight.shape[axis] for axis in summed_axes)
     if batch_axes:
         return False
+    weight = operands[1]
+    inputs = math.prod(weight.shape[axis] for axis in summed_axes)
     outputs = weight.size // inputs
     return outputs <= _MOST_WIDENING * inputs
 
