@@ -3,7 +3,7 @@
 import json
 import logging
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from numbers import Real
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -135,7 +135,23 @@ def _defined_in(path: Path, manager: TaskManager) -> list[str]:
         if entry.yaml_path and entry.yaml_path.is_relative_to(path)
     }
     groups = [entry.cfg for name, entry in entries.items() if name in manager.all_groups]
-    return [name for name in entries if not any(name in group.get("task", ()) for group in groups)]
+    in_a_group = {member for group in groups for member in _members(group, manager)}
+    return [name for name in entries if name not in in_a_group]
+
+
+def _members(group: dict[str, Any], manager: TaskManager) -> Iterator[str]:
+    """Yields the names of a group's members. It may list them by name, with settings, by tag or in an inline group."""
+    listed = group.get("task")
+    for member in listed if isinstance(listed, list) else []:
+        name = member
+        if isinstance(member, dict):
+            name = member.get("group") or member.get("task")
+            yield from _members(member, manager)
+        if not isinstance(name, str):
+            continue  # lm-eval refuses it when it loads the group
+        yield name
+        if name in manager.all_tags:
+            yield from manager.task_index[name].tags
 
 
 def _problems(name: str, task: Any) -> list[str]:
