@@ -1,4 +1,4 @@
-"""Every use of a private name of JAX or Orbax. Hydra's are in `cli.config.hydra_internals`."""
+"""Every use of a private name of JAX, Orbax or lm-eval. Hydra's are in `cli.config.hydra_internals`."""
 
 import contextlib
 import functools
@@ -7,6 +7,7 @@ import math
 import os
 import types
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 
@@ -110,3 +111,10 @@ def add_orbax_url_scheme(scheme: str, kvstore: Callable[[str], Any]) -> None:
     extend(tensorstore_utils, "_normalize_path", lambda url: prefix + os.path.normpath(url.removeprefix(prefix)))
     extend(tensorstore_utils, "_use_gcs_driver", lambda _: True)
     extend(gcs_utils, "get_kvstore_for_gcs", kvstore)
+
+
+def read_task_file(file: Path) -> dict[str, Any]:
+    """Reads a task's YAML as lm-eval does, with the files that it includes, but imports none of its functions."""
+    from lm_eval.tasks._yaml_loader import load_yaml
+
+    return load_yaml(file, resolve_func=False)

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from hydra.core.plugins import Plugins
 from omegaconf import OmegaConf
 from orbax.checkpoint._src.multihost import multihost
@@ -22,7 +23,8 @@ PACKAGE = Path(private_apis.__file__).parent
 
 
 def test_only_two_modules_use_private_names():
-    users = {path for path in PACKAGE.rglob("*.py") if re.search(r"\._(src|internal)\b", path.read_text())}
+    private_module = re.compile(r"\._(src|internal)\b|from [\w.]+\._\w+ import")
+    users = {path for path in PACKAGE.rglob("*.py") if private_module.search(path.read_text())}
     assert users == {Path(private_apis.__file__), Path(hydra_internals.__file__)}
 
 
@@ -81,3 +83,11 @@ def test_values_set_on_a_merged_config_give_what_hydra_composes():
     with merging_once({}):
         shortcut = compose_unchecked(*arguments)
     assert OmegaConf.to_container(shortcut) == OmegaConf.to_container(compose_unchecked(*arguments))
+
+
+def test_lm_eval_reads_a_task_with_what_it_includes_and_imports_nothing(tmp_path):
+    pytest.importorskip("lm_eval")
+    (tmp_path / "base.yaml").write_text("test_split: test")
+    (tmp_path / "mine.yaml").write_text("include: base.yaml\ntask: mine\nprocess_docs: !function absent.process")
+    config = private_apis.read_task_file(tmp_path / "mine.yaml")
+    assert (config["task"], config["test_split"]) == ("mine", "test")

@@ -12,11 +12,11 @@ import lm_eval
 from lm_eval.api.model import TemplateLM
 from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
 from lm_eval.tasks import TaskManager
-from lm_eval.tasks._yaml_loader import load_yaml
 
 from diloco_cli.data.tokenizer import Tokenizer
 from diloco_cli.errors import DilocoError, InputError, refuse
 from diloco_cli.inference.tasks.answering import Answerer
+from diloco_cli.private_apis import read_task_file
 from diloco_cli.spec.sections import Eval, is_task_file
 from diloco_cli.wording import did_you_mean
 
@@ -118,7 +118,7 @@ def _why_no_task(path: Path, manager: TaskManager) -> str:
     """Says why lm-eval has passed over a file or a folder, which it does in silence."""
     for file in sorted(path.rglob("*.yaml")) if path.is_dir() else [path]:
         try:
-            config = load_yaml(file, resolve_func=False)
+            config = read_task_file(file)
         except Exception as error:  # those of YAML, of its encoding and of the files that it includes
             return f"{file} cannot be read: {error}"
         name = config.get("group") or config.get("task")
