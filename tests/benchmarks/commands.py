@@ -13,7 +13,7 @@ from benchmarks.data import stdlib_text
 from benchmarks.peers import LOOPBACK_ONLY
 from support.command import DILOCO
 
-RUN = "topology.count=2 wandb.mode=disabled eval.count=1 eval.tokens=2048"
+RUN = "topology.count=2 train.seq_len=64 wandb.mode=disabled eval.count=1 eval.tokens=2048"
 # By what grows: its usual size, and the commands. N stands for the size, and HERE for a folder of that size's own.
 GROUPS = {
     "steps": (
@@ -30,7 +30,7 @@ GROUPS = {
     "layers of a million parameters": (
         4,
         f"train run.dir=HERE/run model=small model.layers=N model.scan=true train.steps=2 {RUN}",
-        "train model=small model.layers=N model.scan=true dry_run=true",
+        "train model=small model.layers=N model.scan=true train.seq_len=64 dry_run=true",
         "checkpoints HERE/run",
         "eval HERE/run",
         "sample HERE/run --max-tokens=50",
@@ -53,7 +53,7 @@ OF_NO_SIZE = "--help", "list", "completion bash", "cache", "doctor --quick"
 
 
 def cost(command):
-    """The seconds of a command, and the peak MB of the largest of the processes that it waits for."""
+    """The seconds of a command, and the peak MB of its largest process. That is at least the peak of this one."""
     name, *arguments = command.split()
     program = [DILOCO, name, *arguments]
     if name == "api":
@@ -79,13 +79,14 @@ def at_size(command, size, folder):
 def measure(scratch):
     for command in OF_NO_SIZE:
         yield f"{command}: {cost(command)[0]:.1f} s"
-    text = stdlib_text()
+    megabyte = stdlib_text()[: 10**6]
     for number, (unit, (usual, *commands)) in enumerate(GROUPS.items()):
         folders = {size: scratch / f"{number}-{size}" for size in (usual, 10 * usual)}
         for size, folder in folders.items():
             folder.mkdir()
             if unit == "MB of text":
-                (folder / "text.txt").write_text((text * (1 + size * 10**6 // len(text)))[: size * 10**6])
+                with (folder / "text.txt").open("w") as file:
+                    file.writelines([megabyte] * size)
         yield f"{usual} and {10 * usual} {unit}:"
         for command in commands:
             (seconds, megabytes), (more_seconds, more_megabytes) = (

@@ -9,12 +9,14 @@ import torch
 import transformers
 
 
-def train(steps, batch, length):
+def train(steps, batch, length, dtype="float32"):
     optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], lr=1e-4, fused=True)
     model.train()
     for _ in range(int(steps)):
         tokens = torch.randint(model.config.vocab_size, (int(batch), int(length)))
-        model(tokens, labels=tokens, use_cache=False).loss.backward()
+        with torch.autocast("cpu", torch.bfloat16, enabled=dtype == "bfloat16"):
+            loss = model(tokens, labels=tokens, use_cache=False).loss
+        loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
