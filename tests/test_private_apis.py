@@ -85,6 +85,7 @@ def test_values_set_on_a_merged_config_give_what_hydra_composes():
     assert OmegaConf.to_container(shortcut) == OmegaConf.to_container(compose_unchecked(*arguments))
 
 
+@pytest.mark.slow
 def test_lm_eval_reads_a_task_with_what_it_includes_and_imports_nothing(tmp_path):
     pytest.importorskip("lm_eval")
     (tmp_path / "base.yaml").write_text("test_split: test")

@@ -6,6 +6,7 @@ import yaml
 from diloco_cli.inference.tasks import import_harness
 from support.tasks import write_task
 
+pytestmark = pytest.mark.slow
 pytest.importorskip("lm_eval")
 
 

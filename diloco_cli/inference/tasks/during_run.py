@@ -7,7 +7,7 @@ so it takes each batch over from that thread.
 import queue
 import threading
 from collections.abc import Callable, Generator
-from concurrent.futures import Future
+from concurrent.futures import FIRST_COMPLETED, CancelledError, Future, wait
 from typing import Any
 
 import jax
@@ -45,15 +45,15 @@ class RunBenchmarks:
         """Yields after each turn, and returns the scores. Tasks that cannot be scored cost the run only a warning."""
         calls = queue.SimpleQueue[_Call]()
         outcome = Future[_Outcome]()
-        threading.Thread(target=self._run_harness, args=(calls, outcome), name="tasks", daemon=True).start()
-        while not outcome.done():
-            try:
-                reply, function, arguments = calls.get(timeout=_TURN_SECONDS)
-            except queue.Empty:
-                self.model.hosts.pause()
-            else:
-                _answer(reply, function, arguments)
-            yield
+        abandoned = Future[None]()
+        threading.Thread(target=self._run_harness, args=(calls, outcome, abandoned), name="tasks", daemon=True).start()
+        try:
+            while not outcome.done():
+                self._take_turn(calls)
+                yield
+        except GeneratorExit:  # a new syncer has asked for another evaluation
+            abandoned.set_result(None)
+            raise
         self.model.release()
         try:
             scores, warning = outcome.result()
@@ -65,10 +65,23 @@ class RunBenchmarks:
         self._last_warning = warning
         return scores
 
-    def _run_harness(self, calls: "queue.SimpleQueue[_Call]", outcome: Future[_Outcome]) -> None:
+    def _take_turn(self, calls: "queue.SimpleQueue[_Call]") -> None:
+        try:
+            reply, function, arguments = calls.get(timeout=_TURN_SECONDS)
+        except queue.Empty:
+            self.model.hosts.pause()
+        else:
+            _answer(reply, function, arguments)
+
+    def _run_harness(
+        self, calls: "queue.SimpleQueue[_Call]", outcome: Future[_Outcome], abandoned: Future[None]
+    ) -> None:
         def on_step_thread(function: Callable[..., Any], *arguments: Any) -> Any:
             reply = Future[Any]()
             calls.put((reply, function, arguments))
+            wait([reply, abandoned], return_when=FIRST_COMPLETED)
+            if abandoned.done():
+                raise CancelledError
             return reply.result()
 
         try:
