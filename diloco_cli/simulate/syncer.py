@@ -23,6 +23,10 @@ from diloco_cli.simulate.scenario import Scenario
 Note = Callable[[str, dict[str, Any]], None]  # takes the name and the fields of an event
 Listener = Callable[[m.ToIsland | None], None]  # takes a message, or None once the connection has ended
 _SAVE_SECONDS = 1.0
+# A turn of the coordinator looks at every island. So with more islands than this, it takes their messages in batches,
+# as a busy syncer does. Otherwise the time to simulate would grow with the square of their number.
+_MOST_ISLANDS_UNBATCHED = 16
+_BATCHES_PER_STEP = 30
 
 
 class SimulatedSyncer:
@@ -48,11 +52,18 @@ class SimulatedSyncer:
         self._killed_at: float | None = None
         self.end: act.End | None = None
         self._coordinator: Coordinator | None = None
+        self._batch_seconds = 0.0
+        if len(scenario.active) > _MOST_ISLANDS_UNBATCHED:
+            self._batch_seconds = min(unit.step_seconds for unit in scenario.active) / _BATCHES_PER_STEP
+        self._batch: list[SyncerEvent] = []
+        self._batch_due = math.inf
 
     @property
     def deadline(self) -> float:
         """The time at which the syncer has to be woken, even if nothing arrives."""
-        return max(self._coordinator.deadline, self.frozen_until) if self._coordinator else math.inf
+        if self._coordinator is None:
+            return math.inf
+        return max(min(self._coordinator.deadline, self._batch_due), self.frozen_until)
 
     @property
     def is_up(self) -> bool:
@@ -72,6 +83,7 @@ class SimulatedSyncer:
     def kill(self) -> None:
         self._coordinator = None
         self._killed_at = self._queue.now
+        self._take_batch()
         for number in list(self._connections):
             self._disconnect(number)
 
@@ -115,7 +127,7 @@ class SimulatedSyncer:
 
     def wake(self, *events: SyncerEvent) -> None:
         """Hands the events to the coordinator and its shard, and carries out the actions that they return."""
-        for action in self._protocol.handle(events, self._queue.now):
+        for action in self._protocol.handle([*self._take_batch(), *events], self._queue.now):
             match action:
                 case act.Send(number, message) if number in self._connections:
                     connection, listener = self._connections[number]
@@ -154,9 +166,22 @@ class SimulatedSyncer:
             if self._queue.now < self.frozen_until:
                 self._queue.at(self.frozen_until, deliver)
             elif coordinator and coordinator is self._coordinator:
-                self.wake(*events)
+                self._arrive(events)
 
         return deliver
+
+    def _arrive(self, events: tuple[SyncerEvent, ...]) -> None:
+        if self._batch_seconds:
+            self._batch += events
+            self._batch_due = min(self._batch_due, self._queue.now + self._batch_seconds)
+        else:
+            self.wake(*events)
+
+    def _take_batch(self) -> list[SyncerEvent]:
+        """Returns the events that wait for the coordinator's next turn, and forgets them."""
+        batch, self._batch = self._batch, []
+        self._batch_due = math.inf
+        return batch
 
     def _disconnect(self, number: int) -> None:
         """Closes a connection. The island learns of it after the last header that is already on its way."""

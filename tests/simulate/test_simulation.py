@@ -1,11 +1,13 @@
 import json
 import statistics
 from collections import Counter
+from unittest import mock
 
 import pytest
 
 from diloco_cli.launch.simulation import simulate
 from diloco_cli.plan.planner import Planner
+from diloco_cli.protocol.coordinator.coordinator import Coordinator
 from diloco_cli.simulate.protocol_level import ProtocolSimulation
 from support import paper
 from support.command import diloco
@@ -85,6 +87,19 @@ def test_too_few_streams_for_the_round_trip_stretch_the_period(detail):
         return simulated("+experiment=gemma12b", "dry_run=true", "simulate.hours=0.2", *far).bytes_down
 
     assert rounds(1) / rounds("auto") == pytest.approx(0.8 * 0.224 / 0.638, rel=0.3)
+
+
+def test_many_islands_fare_the_same_in_batches_and_take_far_fewer_turns(monkeypatch):
+    def simulated_with_turns():
+        job = "topology.count=24", "train.steps=40", "simulate.step_seconds=1", "simulate.restart_seconds=3"
+        with mock.patch.object(Coordinator, "handle", autospec=True, side_effect=Coordinator.handle) as handle:
+            return simulated(*job, "chaos.faults=[{kind:kill,target:syncer,at_step:20}]"), handle.call_count
+
+    batched, few_turns = simulated_with_turns()
+    monkeypatch.setattr("diloco_cli.simulate.syncer._MOST_ISLANDS_UNBATCHED", 24)
+    exact, turns = simulated_with_turns()
+    assert (batched.failure, batched.interruptions, few_turns < turns / 3) == (None, 1, True)
+    assert batched.goodput == pytest.approx(exact.goodput, abs=0.02)
 
 
 def test_a_run_that_would_fail_says_why():
