@@ -49,7 +49,8 @@ def start(chip: Chip, spec: RunSpec, rank: HostRank | None) -> None:
         )
         listen_for_cpu_collectives(rank.own_host)
         if chip.platform == "cpu" and jax.__version_info__ >= (0, 11):
-            # With JAX 0.12, CPU hosts that load a program from the cache can wait for each other's collectives forever.
+            # CPU hosts that load a program from the cache can wait for each other's collectives forever. That happens
+            # with JAX 0.12, and 0.10 is the last version that is known to be free of it.
             jax.config.update("jax_enable_compilation_cache", False)
     try:
         found = jax.default_backend()
