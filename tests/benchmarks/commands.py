@@ -4,7 +4,6 @@ The floor is a process that only imports the command. Commands on a live run are
 """
 
 import json
-import os
 import subprocess
 import sys
 import time
@@ -52,18 +51,24 @@ GROUPS = {
 OF_NO_SIZE = "--help", "list", "completion bash", "cache", "doctor --quick"
 
 
+# A child's peak starts from its parent's, so a small process stands between the benchmark and the command.
+METER = """
+import resource, subprocess, sys
+subprocess.run(sys.argv[1:], stdout=sys.stderr, check=True)
+print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
+
+
 def cost(command):
-    """The seconds of a command, and the peak MB of its largest process. That is at least the peak of this one."""
+    """The seconds of a command, and the peak MB of its largest process."""
     name, *arguments = command.split()
     program = [DILOCO, name, *arguments]
     if name == "api":
         program = [sys.executable, "-c", "\n".join(["from diloco_cli import api", *arguments])]
     began = time.monotonic()
-    with subprocess.Popen([*LOOPBACK_ONLY, *program], stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process:
-        output = process.stdout.read()
-        _, status, usage = os.wait4(process.pid, 0)
-    assert status == 0, f"{command}:\n{output.decode()}"
-    return time.monotonic() - began, usage.ru_maxrss / 1e3
+    metered = subprocess.run([*LOOPBACK_ONLY, sys.executable, "-Sc", METER, *program], capture_output=True, text=True)
+    assert metered.returncode == 0, f"{command}:\n{metered.stderr}"
+    return time.monotonic() - began, int(metered.stdout) / 1e3
 
 
 def floor_of(command):
