@@ -13,7 +13,7 @@ from jax import Array
 from jax.sharding import Mesh
 
 from diloco_cli.spec.architecture import LogicalAxes, soft_cap
-from diloco_cli.train.kernels import expansion, experts
+from diloco_cli.train.kernels import expansion, experts, products
 from diloco_cli.train.sharding import is_one_cpu, sharding
 
 Cache = list[tuple[Array, Array]]  # the keys and values, [R, K, S, E], of each call of `attend`
@@ -52,11 +52,10 @@ class _InferenceBackend:
     def project(self, x_TI: Array, w: Array, takes_input_last: bool = False) -> Array:
         """Multiplies behind a barrier. Fused with what follows, it would copy a transposed weight for every token."""
         barrier = jax.lax.optimization_barrier
-        w_IO = w.T if takes_input_last else w
-        if is_one_cpu(self._mesh) and len(x_TI) in _FEW_TOKENS:
-            # The CPU's kernel first repacks its right side, which for a weight takes as long as so small a product.
-            return barrier(w_IO.T @ barrier(x_TI.T)).T
-        return barrier(x_TI @ w_IO)
+        if takes_input_last and is_one_cpu(self._mesh) and len(x_TI) in _FEW_TOKENS:
+            # The CPU's kernel would first transpose a weight on its right, which takes as long as so small a product.
+            return barrier(w @ barrier(x_TI.T)).T
+        return barrier(products.project(x_TI, w, takes_input_last))
 
     def mean_over_tokens(self, x_TN: Array) -> Array:
         return x_TN.mean(axis=0)

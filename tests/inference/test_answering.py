@@ -73,3 +73,21 @@ def test_likelihoods_and_greedy_answers_are_those_of_the_plain_model(family, axe
     assert answerer.warning is None
     answerer.likelihoods([([1] * CONTEXT, [2]), ([1] * CONTEXT, [2, 3]), ([1], [2] * 2 * CONTEXT)])
     assert answerer.warning.startswith("1 of the tasks' prompts lost their beginning")
+
+
+def test_tokens_are_drawn_from_the_softmax_at_the_temperature(tmp_path):
+    source = open_source(str(random_checkpoint(tmp_path / "model", CONFIGS["mistral"])))
+    loaded = load_model(source, "float32")
+    prompt, draws = TOKENS[0, :3].tolist(), 3200
+    logits_V = logits(source.model.architecture(), jax.device_get(loaded.params), np.array([prompt]))[0, -1]
+    answerer = Answerer(TaskModel.on_one_device(loaded), CONTEXT)
+
+    def shares(temperature, count):
+        answers = answerer.continuations([prompt] * count, 1, temperature, is_finished=lambda tokens: False)
+        return np.bincount(np.ravel(answers), minlength=len(logits_V)) / count
+
+    temperature = float(logits_V.std()) / 3
+    expected = np.asarray(jax.nn.softmax(logits_V / temperature))
+    assert 0.1 < expected.max() < 0.9
+    assert shares(temperature, draws) == pytest.approx(expected, abs=0.03)
+    assert shares(1e-30, 32)[logits_V.argmax()] == 1

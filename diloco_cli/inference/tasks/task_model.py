@@ -136,13 +136,20 @@ def _advance(
     bound = model.bind(params)
     backend = CachingBackend(mesh, cache, capacity, start, begins_R, tokens_RL.shape[1])
     logits_RV = bound.logits(backend.hidden(bound, tokens_RL)[:, -1])
-
-    def drawn() -> Array:
-        return jax.random.categorical(jax.random.fold_in(jax.random.key(seed), start), logits_RV / temperature)
-
-    next_tokens_R = jax.lax.cond(temperature > 0, drawn, lambda: logits_RV.argmax(axis=1))
+    key = jax.random.fold_in(jax.random.key(seed), start)
+    next_tokens_R = jax.lax.cond(
+        temperature > 0, lambda: _drawn(key, logits_RV, temperature), lambda: logits_RV.argmax(axis=1)
+    )
     next_tokens_R = jnp.where(jnp.isfinite(logits_RV).all(axis=1), next_tokens_R, NO_TOKEN)
     return jax.lax.with_sharding_constraint(next_tokens_R, sharding(mesh)), backend.cache
+
+
+def _drawn(key: Array, logits_RV: Array, temperature: Array) -> Array:
+    """Draws a token for each row. `jax.random.categorical` is ten times slower, with a random number for each logit."""
+    R, V = logits_RV.shape
+    # The largest is taken off first, so that no temperature is small enough to overflow.
+    shares_RV = jnp.exp((logits_RV - logits_RV.max(axis=1, keepdims=True)) / temperature)
+    return jax.vmap(lambda key, shares_V: jax.random.choice(key, V, p=shares_V))(jax.random.split(key, R), shares_RV)
 
 
 def _empty_cache(model: AbstractModel, mesh: Mesh, capacity: int, params: Params, *arguments: Any) -> Cache:
