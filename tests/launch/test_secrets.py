@@ -81,6 +81,13 @@ def test_a_printed_config_has_no_secret(monkeypatch, flags, is_typed):
     assert SECRET not in result.stdout + result.stderr
 
 
+def test_a_secret_that_is_typed_inside_its_whole_section_is_not_printed():
+    result = diloco("train", *ON_SLURM[:-1], f"+platform={{env:{{MY_TOKEN:{SECRET}}}}}", "--cfg", "all")
+    assert "MY_TOKEN: withheld\n" in result.stdout, result.stderr
+    assert "- platform=slurm\n" in result.stdout
+    assert SECRET not in result.stdout + result.stderr
+
+
 def test_a_sweep_still_tells_points_apart_by_their_environment(tmp_path):
     def numbers(*values):
         sweep = SweepDirectory(tmp_path)

@@ -27,7 +27,13 @@ def _withhold_overrides(settings: DictConfig) -> None:
     """Withholds the secrets in Hydra's own settings, which repeat the command line twice."""
     overrides = cast(list[str], OmegaConf.to_container(settings.overrides.task))
     for index, override in enumerate(overrides):
-        if "=" in override and f"{key_of(override)}.".startswith(_SECRET_PREFIXES):
+        if _may_hold_a_secret(override):
             typed_key, _, _ = override.partition("=")
             settings.overrides.task[index] = f"{typed_key}={WITHHELD}"
             settings.job.override_dirname = WITHHELD
+
+
+def _may_hold_a_secret(override: str) -> bool:
+    key = key_of(override)
+    is_whole_platform = key == "platform" and "{" in override  # as opposed to the choice of a platform
+    return is_whole_platform or ("=" in override and f"{key}.".startswith(_SECRET_PREFIXES))
