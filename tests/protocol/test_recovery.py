@@ -161,6 +161,17 @@ def test_a_short_absence_is_made_up_from_the_log_of_updates(absence, exact_copie
     assert away.anchors == world.model
 
 
+def test_a_new_syncer_records_which_islands_have_come_back():
+    world = world_of("topology.count=3")
+    islands = world.add_islands()
+    world.run(until=5.5)
+    world.kill_syncer()
+    islands[1].kill()
+    world.start_syncer()
+    first, second = world.run().recorded("training_began")
+    assert (first["connected"], second["connected"]) == (["island-0", "island-1", "island-2"], ["island-0", "island-2"])
+
+
 @pytest.mark.parametrize("method", ["decoupled", "streaming"])
 @pytest.mark.parametrize("killed_at", [5.5, 47.5])
 def test_a_new_syncer_goes_on_from_the_islands_and_nobody_rolls_back(method, killed_at):

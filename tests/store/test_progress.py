@@ -38,6 +38,17 @@ def test_a_restart_loses_the_unmerged_steps_unless_a_snapshot_has_them(run, sour
     assert kept_share(run) == pytest.approx(expected)
 
 
+def test_an_added_island_that_ends_while_no_syncer_is_there_stops_counting(run):
+    run.record("island_joined", island="island-2", devices=1, extra=True, replaces=None, training=3)
+    run.train(10, [*run.names, "island-2"])
+    run.record("training_began", epoch=2, source="islands", round=21, tokens=400, connected=run.names)
+    run.train(30)
+    progress = RunFollower(run.save(), run.spec).progress
+    assert [island.state for island in progress.islands.values()] == ["training", "training", "lost"]
+    assert (progress.active_slots, progress.allocated) == (2, 2 * 50 + 10)
+    assert progress.goodput == pytest.approx(1)
+
+
 def test_rounds_that_a_resume_rolls_back_are_lost(run):
     run.record("training_began", epoch=2, source="checkpoint", round=6, tokens=80)
     assert kept_share(run) == pytest.approx(9 / 19)

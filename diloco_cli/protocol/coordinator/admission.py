@@ -129,6 +129,7 @@ class Admission:
             checkpoint=self._checkpoint,
             round=first_round,
             tokens=self._ledger.tokens if self.has_survivors else self._state.tokens,
+            connected=sorted(member.name for member in self._membership.members.values()),
         )
         # The checkpoint's count of tokens includes steps that only the islands held.
         if snapshot is None and self._ledger.tokens != self._state.tokens:

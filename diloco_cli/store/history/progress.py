@@ -242,8 +242,11 @@ class Progress:
         """Adds the event with which a syncer begins to train. Its `source` says where the model came from."""
         self.began = event["time"]
         self.begun_in_epoch = event["epoch"]
-        for island in self.islands.values():
+        connected = event.get("connected", self.islands)
+        for name, island in self.islands.items():
             island.straggling = None  # a new syncer judges afresh
+            if island.is_active and name not in connected:  # it went while no syncer was there to record that
+                island.state = "lost"
         if event["source"] == "cut":
             self._restarted.clear()  # a snapshot holds the restarted islands' unmerged steps
         if event["source"] != "islands":
