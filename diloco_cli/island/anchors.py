@@ -33,7 +33,7 @@ class Encoded(NamedTuple):
     """A contribution that has left the devices. Its fields have the names of those in `Contribution`."""
 
     payload: memoryview
-    peak: float  # the largest magnitude, before encoding
+    peak: float  # the largest magnitude, before error feedback and encoding
 
 
 class Anchors:

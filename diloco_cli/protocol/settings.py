@@ -31,6 +31,7 @@ class ProtocolSettings:
         self.islands = tuple(island.name for island in spec.islands)  # those that the run starts with, and standbys
         self.active_slots = spec.active_slots  # how many of them train
         self.kept_progress = spec.kept_progress
+        self.error_feedback = spec.compression.error_feedback
         self._spec = spec
         self.budget = spec.budget
         self.epoch_tokens = spec.data.epoch_tokens or math.inf  # the tokens in one pass over the data

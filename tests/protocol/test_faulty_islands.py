@@ -4,6 +4,8 @@ import math
 
 import pytest
 
+from diloco_cli.protocol import actions as act
+from diloco_cli.protocol import messages as m
 from support.specs import long_period_spec
 from support.world import Island, World
 
@@ -86,9 +88,9 @@ def test_what_happens_to_all_islands_names_none(change):
     assert (world.run().end.state, named(world)) == ("finished", [])
 
 
-@pytest.mark.parametrize("method", ["decoupled", "streaming", "diloco"])
-def test_no_round_merges_a_contribution_far_beyond_the_others_whatever_the_island_says_of_its_steps(method):
-    world, (sick, _) = fleet(2, f"method={method}")
+@pytest.mark.parametrize("setting", ["method=decoupled", "method=streaming", "method=diloco", "compression=sparse"])
+def test_no_round_merges_a_contribution_far_beyond_the_others_whatever_the_island_says_of_its_steps(setting):
+    world, (sick, _) = fleet(2, setting)
     world.at(40, setattr, sick, "amplification", 30)
     world.run(until=150)
     assert named(world)[0] == ("island-0", "reset")
@@ -117,3 +119,58 @@ def test_what_the_codec_left_of_a_contribution_is_no_fault_in_the_next_one(perio
     short_run = f"method.period={period}", f"method.fragments={period}", f"train.steps={3 * period}"
     world, _ = fleet(2, *short_run, "data.block_size=1", speeds=[1, other_speed])
     assert (world.run().end.state, named(world)) == ("finished", [])
+
+
+def test_what_a_sparse_codec_leaves_in_the_parameters_is_no_fault_beside_an_island_that_has_just_joined(monkeypatch):
+    last_peaks = {}
+
+    def peak_with_remainder(island, header):
+        last_peaks[island] = header.rates + 0.97 * last_peaks.get(island, 0)
+        return last_peaks[island]
+
+    monkeypatch.setattr(Island, "peak_of", peak_with_remainder)
+    world, (_, other) = fleet(2, "method.period=2", "method.fragments=1", "method.overlap=1", "method.keep_progress=1")
+    world.at(30, other.kill)
+    world.at(32, Island, world, other.name)
+    assert (world.run().end.state, named(world)) == ("finished", [])
+
+
+def find_in_payloads(world, peak_of):
+    """Has the shard find a peak in each contribution's payload, whatever its header says."""
+
+    def reach_syncer(connection, message):
+        if not (isinstance(message, m.Contribution) and m.has_payload(message)):
+            return World.reach_syncer(world, connection, message)
+        rows = act.RowsReceived(connection.number, message, peak_of(connection.island, message))
+        return world.tell(connection.syncer, rows, act.Received(connection.number, m.without_payload(message)))
+
+    world.reach_syncer = reach_syncer
+
+
+@pytest.mark.parametrize("steps", [500, 507, 514])
+def test_what_error_feedback_owes_is_no_fault_beside_a_new_island_or_in_a_last_contribution_of_few_steps(steps):
+    last_peaks = {}
+
+    def peak_with_error(island, header):
+        place = island, world.settings.fragment(header.round)
+        last_peaks[place] = header.rates + 0.95 * last_peaks.get(place, 0)
+        return last_peaks[place]
+
+    steady_rate = "optimizer.final_lr_share=1", f"train.steps={steps}"
+    world, (_, other) = fleet(2, "compression=sparse", *steady_rate)
+    find_in_payloads(world, peak_with_error)
+    world.at(250, other.kill)
+    world.at(252, Island, world, other.name)
+    assert (world.run().end.state, named(world)) == ("finished", [])
+
+
+@pytest.mark.parametrize(
+    ("compression", "rates"), [("int4", 300), ("sparse", 3000), ("sparse", math.inf), ("sparse", math.nan)]
+)
+def test_a_payload_far_beyond_its_own_header_is_refused(compression, rates):
+    world, (sick, _) = fleet(2, f"compression={compression}")
+    wrong = rates * world.settings.optimizer.lr
+    find_in_payloads(world, lambda island, header: wrong if island is sick and world.now > 40 else header.peak)
+    world.run(until=100)
+    assert named(world)[0] == ("island-0", "reset")
+    assert [round for round in world.recorded("round") if round["time"] > 43 and sick.name in round["islands"]] == []

@@ -308,13 +308,14 @@ class Coordinator:
     def _contributed(self, member: Member, contribution: m.Contribution, peak: float, now: float) -> None:
         """Adds a contribution to its round, or refuses the island if the values are too large to be sound."""
         # What the shards found in the payload counts, whatever the header claims.
-        if math.isnan(peak) or peak > contribution.peak:
-            contribution = replace(contribution, peak=peak)
-        objection = self._faulty.objection_to_contribution(contribution)
+        is_understated = math.isnan(peak) or peak > contribution.peak
+        as_found = replace(contribution, peak=peak) if is_understated else contribution
+        objection = self._faulty.objection_to_contribution(as_found, self.rounds.pacing.period_steps)
         if objection:
             self._refuse(member, objection, now, are_others_sound=False)
-        else:
-            self.rounds.accept(member, contribution, now)
+            return
+        # The round compares the islands' latest steps, to which error feedback adds those of many earlier rounds.
+        self.rounds.accept(member, contribution if self._settings.error_feedback else as_found, now)
 
     def _stepped(self, member: Member, report: m.Stepped, now: float) -> None:
         """Counts a step, even of an island that is still catching up. Only a training island's steps are judged."""

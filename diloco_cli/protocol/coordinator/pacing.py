@@ -116,6 +116,11 @@ class Pacing:
         return self.step_seconds * self._method.period
 
     @property
+    def period_steps(self) -> float:
+        """The period, as far as links and slow islands have stretched it."""
+        return self.period_seconds / self.step_seconds if self.step_seconds else self._method.period
+
+    @property
     def overlap_steps(self) -> int:
         return self._method.overlap_steps
 
@@ -260,7 +265,7 @@ class LinkPacing(Pacing):
     def _record_change(self) -> None:
         """Records the schedule, if its overlap or its period has changed notably since it was last recorded."""
         overlap = self.longest_overlap_steps
-        period = self.period_seconds / self.step_seconds
+        period = self.period_steps
         recorded_overlap, recorded_period = self._recorded
         if _is_similar(recorded_overlap, overlap) and _is_similar(recorded_period, period):
             return

@@ -25,7 +25,7 @@ class FaultyIslands:
         self._steps = StepChecks(settings.failure.max_loss_rise)
         self._ages: Counter[Member] = Counter()  # steps on this connection
         self._last_merged: dict[Member, m.Contribution] = {}
-        self._merged_peaks: defaultdict[Member, dict[int, float]] = defaultdict(dict)  # the last one, by fragment
+        self._merged_peaks: defaultdict[str, dict[int, float]] = defaultdict(dict)  # the last, by island and fragment
         self._offences: Counter[str] = Counter()  # by island: how often it has been dismissed
         self._clean_streak: Counter[str] = Counter()  # by island: the steps in its contributions since its last offence
         self.left_out: dict[Member, str] = {}  # the islands that a round has refused to merge, each with the reason
@@ -42,7 +42,6 @@ class FaultyIslands:
     def leave(self, member: Member) -> None:
         del self._ages[member]
         self._last_merged.pop(member, None)
-        self._merged_peaks.pop(member, None)
         self.left_out.pop(member, None)
 
     def objection_to_step(self, member: Member, report: m.Stepped) -> str | None:
@@ -51,12 +50,14 @@ class FaultyIslands:
         peers = [peer.name for peer in self._membership.training if peer is not member]
         return self._steps.objection(member.name, report, self._ages[member], peers)
 
-    def objection_to_contribution(self, contribution: m.Contribution) -> str | None:
+    def objection_to_contribution(self, contribution: m.Contribution, period: float) -> str | None:
         """Returns why a contribution cannot be sound, whatever the other islands' are like, or else None.
 
-        Optimizers move a value by a small multiple of the rate per step. Far more than that is a fault.
+        Optimizers move a value by a small multiple of the rate per step. Far more than that is a fault. A contribution
+        of few steps gets the limit of a whole `period`, since it also holds what the codec left out of earlier ones.
         """
-        limit = self._settings.failure.max_update_ratio * self._settings.optimizer.lr * contribution.steps
+        steps = max(contribution.steps, period)
+        limit = self._settings.failure.max_update_ratio * self._settings.optimizer.lr * steps
         has_trained = contribution.tokens > contribution.untrained_tokens or not contribution.steps
         if contribution.peak <= limit and has_trained:
             return None
@@ -69,10 +70,7 @@ class FaultyIslands:
         """
         accepted = {}
         for member, contribution in contributions.items():
-            fragment = self._settings.fragment(contribution.round)
-            # A contribution also holds what the codec left out of the last one, however low the rate has fallen since.
-            most_left_out = self._merged_peaks[member].get(fragment, 0.0)
-            limit = max(self._limit(member, contributions), most_left_out)
+            limit = self._limit(member, contributions)
             if contribution.peak > limit:
                 self.left_out[member] = (
                     f"its contribution held a change of {contribution.peak:.3g}, "
@@ -80,7 +78,7 @@ class FaultyIslands:
                 )
             else:
                 accepted[member] = contribution
-                self._merged_peaks[member][fragment] = contribution.peak
+                self._merged_peaks[member.name][self._settings.fragment(contribution.round)] = contribution.peak
                 self._count_as_clean(member.name, contribution.steps)
         self._last_merged |= accepted
         return accepted
@@ -89,6 +87,7 @@ class FaultyIslands:
         """Counts an offence, and resets the island, or ends it if resets have not helped."""
         self._offences[member.name] += 1
         del self._clean_streak[member.name]
+        self._merged_peaks.pop(member.name, None)
         # Hardware is blamed only once, since a fault that follows an island to other machines is not theirs.
         has_just_run_out_of_resets = self._offences[member.name] == self._settings.failure.max_resets + 1
 
@@ -114,7 +113,7 @@ class FaultyIslands:
         if not (judged.peak and judged.rates):
             return math.inf
         # A sound optimizer may move a value by its rate. Islands that hardly move must not make that look wrong.
-        least_limit = _MAX_REACH * judged.rates
+        least_limit = _MAX_REACH * judged.rates + self._most_kept(member, judged)
         if judged.peak <= least_limit:  # the usual case, which spares a round the comparison of every pair of islands
             return least_limit
 
@@ -129,6 +128,14 @@ class FaultyIslands:
         if not usual_peaks:
             return math.inf
         return max(_MAX_REACH * statistics.median(usual_peaks), least_limit)
+
+    def _most_kept(self, member: Member, contribution: m.Contribution) -> float:
+        """Returns the most that a contribution can hold of what the codec left out of the fragment's last one.
+
+        That stays in the parameters with the overlap's progress, however low the rate has fallen since.
+        """
+        fragment = self._settings.fragment(contribution.round)
+        return self._settings.kept_progress * self._merged_peaks[member.name].get(fragment, 0.0)
 
     def _count_as_clean(self, island: str, steps: int) -> None:
         self._clean_streak[island] += steps
