@@ -119,6 +119,16 @@ class RecentSteps:
             size += size_of(spans)
         return size
 
+    def first_of_newest(self, size: int) -> int | None:
+        """Returns the earliest step that has any of the newest `size` positions, or None if there is none."""
+        first = None
+        for number, spans in reversed(self._steps):
+            if size <= 0:
+                break
+            first = number
+            size -= size_of(spans)
+        return first
+
     def trim(self, size: int) -> list[tuple[int, Spans]]:
         """Keeps only the newest `size` positions, and returns the others with their steps."""
         trimmed = []

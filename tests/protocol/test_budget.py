@@ -6,7 +6,7 @@ import pytest
 
 from diloco_cli.protocol.positions import Positions, listed
 from diloco_cli.store.history.progress import Progress
-from support.specs import long_period_spec
+from support.specs import long_period_spec, make_spec
 from support.world import Island, World
 
 METHODS = ["decoupled", "streaming", "diloco"]
@@ -118,6 +118,34 @@ def test_steps_that_miss_every_round_use_none_of_the_budget():
     assert world.run().end.state == "finished"
     assert world.trained.total() > 1.5 * len(world.trained)
     world.check_the_budget_is_kept()
+
+
+def halting_world(seed):
+    """Two islands that pause often, long enough to miss rounds but never to be lost."""
+    rng = random.Random(seed)
+    shape = "method.period=6", "method.fragments=3", "train.batch_size=4", "failure.heartbeat_seconds=200"
+    world = World(make_spec(*shape, "topology.count=2", "train.steps=60"), seed, merge_seconds=rng.choice([0.2, 2]))
+    for name in world.settings.islands:
+        Island(world, name, rng.choice([1, 1.3]), batch_size=4, latency=rng.choice([0.1, 1, 2]), jitter=0.9)
+
+    def pause_an_island():
+        rng.choice(list(world.islands.values())).frozen_until = world.now + rng.uniform(0, 8)
+
+    for _ in range(10):
+        world.at(rng.uniform(5, 80), pause_an_island)
+    return world
+
+
+@pytest.mark.parametrize("seeds", [range(12), pytest.param(range(12, 300), marks=pytest.mark.slow)], ids=str)
+def test_steps_that_missed_their_rounds_come_back_whole_so_the_run_ends_exactly_on_its_budget(seeds):
+    repeats = 0
+    for seed in seeds:
+        world = halting_world(seed)
+        assert world.run().end.state == "finished", seed
+        assert world.coordinator.ledger.tokens == world.settings.budget, seed
+        assert set(world.trained) == set(world.in_model) == set(range(2 * 60 * 4)), seed
+        repeats += world.trained.total() - len(world.trained)
+    assert repeats
 
 
 def disturbed_world(method, seed):

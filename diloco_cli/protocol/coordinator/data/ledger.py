@@ -197,6 +197,10 @@ class DataLedger:
     def _settle(self, holding: Holding) -> None:
         """Finishes the sequences that have left the backlog, or frees them if their step reached no fragment at all."""
         still_unmerged = ceil_div(holding.backlog, self._fragments)
+        first_step = holding.unmerged.first_of_newest(still_unmerged)
+        if first_step is not None and first_step not in holding.merged_steps:
+            # A step is freed whole or not at all. Near the end, each piece of it would be padded to a step of its own.
+            still_unmerged = holding.unmerged.size_after(first_step - 1)
         for step, spans in holding.unmerged.trim(still_unmerged):
             holding.merged_steps.extract([(0, step)])  # earlier steps are settled, and need not be remembered
             if step in holding.merged_steps:
