@@ -24,7 +24,7 @@ def generate(
     """Yields up to `count` tokens, and ends after any in `stops`. A temperature of zero takes the likeliest."""
     capacity = len(prompt) + count
     random = np.random.default_rng(seed)
-    advance = jax.jit(functools.partial(_advance, model.abstract_model.unrolled, capacity), donate_argnums=1)
+    next_logits = jax.jit(functools.partial(_next_logits, model.abstract_model.unrolled, capacity), donate_argnums=1)
     cache: Cache = []
     tokens = list(prompt)
     cached_tokens = 0
@@ -35,7 +35,7 @@ def generate(
             # A model that never calls `attend` has no cache, and sees everything again, padded to one length.
             inputs += [0] * (capacity - len(tokens))
         last_input = len(tokens) - cached_tokens - 1
-        logits_V, cache = advance(model.params, cache, np.array([inputs], np.int32), cached_tokens, last_input)
+        logits_V, cache = next_logits(model.params, cache, np.array([inputs], np.int32), cached_tokens, last_input)
         cached_tokens = len(tokens) if cache else 0
 
         token = _sample(np.asarray(logits_V, float), temperature, random)
@@ -60,7 +60,7 @@ def _sample(logits_V: np.ndarray, temperature: float, random: np.random.Generato
     return int(np.argmax(logits_V + temperature * random.gumbel(size=len(logits_V))))
 
 
-def _advance(
+def _next_logits(
     abstract_model: AbstractModel,
     capacity: int,
     params: dict[str, Any],

@@ -9,6 +9,9 @@ from diloco_cli.algorithm.integers import ceil_div
 from diloco_cli.algorithm.lr_schedule import learning_rates
 from diloco_cli.spec.run import RunSpec
 
+REDIAL_SECONDS = 0.2  # between attempts to connect
+LEAST_PING_SECONDS = 0.5  # between measurements of a link
+
 
 class PayloadBounds(NamedTuple):
     """What the coordinator has to know of the sizes of payloads."""

@@ -14,6 +14,7 @@ from diloco_cli.protocol.methods import PARTICIPANTS
 from diloco_cli.protocol.participant import tasks
 from diloco_cli.protocol.participant.identity import identity
 from diloco_cli.protocol.participant.participant import Step
+from diloco_cli.protocol.settings import LEAST_PING_SECONDS, REDIAL_SECONDS
 from diloco_cli.simulate.event_queue import EventQueue
 from diloco_cli.simulate.network import SimulatedConnection, SimulatedNetwork
 from diloco_cli.simulate.scenario import IslandHardware, Scenario
@@ -21,8 +22,6 @@ from diloco_cli.simulate.syncer import SimulatedSyncer
 from diloco_cli.spec.faults import Corruption
 from diloco_cli.spec.topology import Shape
 
-_RETRY_SECONDS = 0.2
-_PING_SECONDS = 0.5
 _STEPS_PER_PING = 5
 _LEAST_JITTER_FACTOR = 0.1  # so that no draw makes a step take no time
 
@@ -173,7 +172,7 @@ class SimulatedIsland:
         if not self.is_alive:
             return
         if not self._syncer.is_up or self._queue.now < max(link_faults.cut_until, self.frozen_until):
-            self._queue.after(_RETRY_SECONDS, self._connect)
+            self._queue.after(REDIAL_SECONDS, self._connect)
             return
         self.connection = SimulatedConnection(next(self._environment.numbers), self.hardware)
         self._syncer.accept(self.connection, functools.partial(self._arrive, self.connection))
@@ -183,7 +182,7 @@ class SimulatedIsland:
     def _arrive(self, connection: SimulatedConnection, message: m.ToIsland | None) -> None:
         """Takes a message from the syncer. None says that the connection has ended, and a new one is needed."""
         if message is None:
-            self._queue.after(_RETRY_SECONDS, self._connect)
+            self._queue.after(REDIAL_SECONDS, self._connect)
         else:
             self._inbox.append((connection, message))
             self.boundary()
@@ -206,7 +205,7 @@ class SimulatedIsland:
         """
         if not self.is_alive:
             return
-        interval = max(_PING_SECONDS, _STEPS_PER_PING * self.hardware.step_seconds)
+        interval = max(LEAST_PING_SECONDS, _STEPS_PER_PING * self.hardware.step_seconds)
         self._queue.after(min(interval, self._spec.failure.heartbeat_seconds / 4), self._ping)
         if self._queue.now >= self.frozen_until:
             self._syncer.time_link(self.connection)

@@ -2,12 +2,12 @@
 
 import math
 
+from diloco_cli.protocol.settings import LEAST_PING_SECONDS
 from diloco_cli.store.directory import RunDirectory
 from diloco_cli.store.history.events import EventWriter
 from diloco_cli.transport.server import Server
 
 POLL_SECONDS = 0.1  # how soon a request to stop is noticed
-_PING_SECONDS = 0.5
 _MAX_PINGS_PER_SECOND = 16  # over all connections
 _POLLS_PER_TRAFFIC_EVENT = 20
 
@@ -26,7 +26,7 @@ class LinkWatch:
         """Pings every connection and records the traffic, if either is due."""
         if now >= self._ping_due:
             connections = self._server.ping()
-            self._ping_due = now + max(_PING_SECONDS, connections / _MAX_PINGS_PER_SECOND)
+            self._ping_due = now + max(LEAST_PING_SECONDS, connections / _MAX_PINGS_PER_SECOND)
         if now >= self._traffic_due:
             self._traffic_due = now + self._traffic_seconds
             self.record_traffic()

@@ -13,6 +13,7 @@ import msgspec
 
 from diloco_cli.algorithm.portions import Portion
 from diloco_cli.protocol.messages import Ping
+from diloco_cli.protocol.settings import REDIAL_SECONDS
 from diloco_cli.spec.sections import Network
 from diloco_cli.transport import channel
 from diloco_cli.transport.channel import Caller
@@ -20,8 +21,6 @@ from diloco_cli.transport.connection import Connection
 from diloco_cli.transport.framing import FramingError
 from diloco_cli.transport.security import Security
 from diloco_cli.transport.striping import stream_count
-
-RETRY_SECONDS = 0.2
 
 StartThread = Callable[[Callable[[], None]], threading.Thread]
 
@@ -154,7 +153,7 @@ class _DataStreams:
         while not self._connection.closed.is_set():
             with self._dial() as opened, contextlib.suppress(grpc.RpcError):
                 self._carry(opened, next(self._numbers))
-            self._connection.closed.wait(RETRY_SECONDS)
+            self._connection.closed.wait(REDIAL_SECONDS)
 
     def _carry(self, opened: grpc.Channel, stream: int) -> None:
         """Carries one data stream until it ends."""

@@ -12,7 +12,8 @@ from msgspec import Struct
 
 from diloco_cli.errors import DilocoError
 from diloco_cli.protocol.messages import Message, ToIsland
-from diloco_cli.transport.call import RETRY_SECONDS, Call, Dialling, Target
+from diloco_cli.protocol.settings import REDIAL_SECONDS
+from diloco_cli.transport.call import Call, Dialling, Target
 from diloco_cli.transport.channel import Caller
 from diloco_cli.transport.connection import Connection
 from diloco_cli.transport.inbox import Inbox
@@ -121,7 +122,7 @@ class Link(contextlib.AbstractContextManager["Link"]):
             if target:
                 reason = self._carry(number, target)
                 self.inbox.put(Dropped(reason))
-            if self._closing.wait(RETRY_SECONDS):
+            if self._closing.wait(REDIAL_SECONDS):
                 return
 
     def _follow_successors(self) -> None:
