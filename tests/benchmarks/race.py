@@ -10,7 +10,6 @@ have the defaults, with the link not declared. The clock starts with the first s
 import contextlib
 import itertools
 import json
-import math
 import os
 import signal
 import subprocess
@@ -67,19 +66,16 @@ CALM_PEERS = {
 }
 COURSES = {
     "rough": Course(rtt_ms=50, mbps=10, slowdown=3, has_kills=True, steps=385, peers=ROUGH_PEERS),
-    "calm": Course(rtt_ms=0, mbps=None, slowdown=1, has_kills=False, steps=290, peers=CALM_PEERS),
+    "calm": Course(rtt_ms=0, mbps=None, slowdown=1, has_kills=False, steps=310, peers=CALM_PEERS),
 }
 
 
 def seconds_to_target(began, evaluations):
-    """Interpolates between the two evaluations around the target. Each is a time and a loss.
-
-    A side that ends above the target has no time, and needs a larger budget.
-    """
+    """Interpolates between the two evaluations around the target. Each is a time and a loss."""
     for (early, high), (late, low) in itertools.pairwise(evaluations):
         if low <= TARGET < high:
             return early + (late - early) * (high - TARGET) / (high - low) - began
-    return math.inf
+    raise RuntimeError(f"A side never reached a loss of {TARGET}, and needs a larger budget: {evaluations}")
 
 
 def kill_in_turns(course, began, is_over, kill):
