@@ -54,7 +54,9 @@ def test_each_island_and_the_syncer_is_a_process_of_its_own(run):
 def test_events_tell_the_story(run):
     rounds = events(run.path, "round")
     assert ["island-0", "island-1"] in [round["islands"] for round in rounds]
-    assert sorted(round["fragment"] for round in rounds[-3:]) == [0, 1, 2]
+    numbers = [round["round"] for round in rounds]
+    assert numbers == sorted(set(numbers))  # with gaps, since a round that has nothing to merge is not recorded
+    assert {(round["round"] % 3, round["fragment"]) for round in rounds} == {(0, 0), (1, 1), (2, 2)}
     assert [each["final"] for each in events(run.path, "eval")] == [False, True]
     assert events(run.path, "anchor_mismatch") == events(run.path, "island_lost") == []
     steps = [step["step"] for step in events(run.path, "step") if step["island"] == "island-1"]

@@ -144,6 +144,7 @@ def test_steps_that_missed_their_rounds_come_back_whole_so_the_run_ends_exactly_
         assert world.run().end.state == "finished", seed
         assert world.coordinator.ledger.tokens == world.settings.budget, seed
         assert set(world.trained) == set(world.in_model) == set(range(2 * 60 * 4)), seed
+        assert not any(batches for island in world.lives for batches in island.unmerged), seed
         repeats += world.trained.total() - len(world.trained)
     assert repeats
 
