@@ -72,7 +72,7 @@ gpu-compile *words:
 gpu-wheels python="3.12":
     rm -rf .wheels-gpu
     uv export --quiet --no-dev --no-emit-project --no-hashes --no-annotate | \
-        grep -E '^(array-record|cffi|cryptography|grain|hydra-core|msgspec|omegaconf|platformdirs|plotly|portpicker|pycparser|pydantic|pydantic-core|annotated-types|typing-inspection|setproctitle|wandb)==' | \
+        grep -E '^(array-record|backports-zstd|cffi|cryptography|grain|hydra-core|loky|msgspec|omegaconf|platformdirs|plotly|portpicker|pycparser|pydantic|pydantic-core|annotated-types|typing-inspection|setproctitle|wandb)==' | \
         uv tool run --quiet --python {{ python }} pip wheel --quiet --no-deps --wheel-dir .wheels-gpu --requirement /dev/stdin antlr4-python3-runtime==4.9.3
 
 # On a machine with an NVIDIA GPU: check the kernels, anchors, recovery and memory there, and time a step beside PyTorch's
