@@ -30,8 +30,9 @@ MEMORY_TOLERANCE = 0.25
 STEPS, WARM_UP = 12, 3
 SMALL = "+experiment=single_gpu", "model.layers=6", "train.batch_size=8", "eval.count=1", "eval.tokens=8192"
 LARGE = (
-    *("topology=one_gpu", "topology.pools.gpu.count=1", "data=synthetic", "optimizer.lr=1e-4", "train.seq_len=2048"),
-    *("train.steps=1000", "checkpoint.every_seconds=3600", "eval.count=1"),
+    *("topology=one_gpu", "topology.pools.gpu.count=1", "data=synthetic", "train.seq_len=2048", "train.steps=1000"),
+    *("optimizer=adamw", "optimizer.lr=1e-4"),  # as on PyTorch's side
+    *("checkpoint.every_seconds=3600", "eval.count=1"),
 )
 LARGEST_FIRST = (
     ("model=llama3_1b", "model.scan=false", "train.batch_size=6"),
