@@ -1,5 +1,6 @@
 """Real processes, signals and connections. The tests wait for events; `just bench` measures the times."""
 
+import json
 import os
 import signal
 import time
@@ -30,14 +31,18 @@ def test_an_island_promotes_a_syncer_without_the_supervisor_and_the_old_one_is_f
         run.process.send_signal(signal.SIGSTOP)
         os.kill(old, signal.SIGSTOP)
         claimed = run.until("syncer_started", epoch=2)
-        assert run.until("syncer_promoted")["pid"] == claimed["pid"]
+        run.until("syncer_promoted", pid=claimed["pid"])  # a hiccup may have had others promoted in vain
         merged_again(run, "island-0", "island-1")
-        written = (run.directory / "events/syncer.000000.jsonl").read_bytes()
+        own_events = run.directory / "events/syncer.000000.jsonl"
+        written = own_events.stat().st_size
 
         os.kill(old, signal.SIGCONT)
         eventually(lambda: old not in [process.pid for process in run.processes()], "the old syncer to exit")
         assert "superseded by epoch 2" in (run.directory / "logs/syncer.log").read_text()
-        assert (run.directory / "events/syncer.000000.jsonl").read_bytes() == written
+        # It may have been frozen just after it had checked its lease, and then finishes that one turn of its loop.
+        added = [json.loads(line)["event"] for line in own_events.read_bytes()[written:].splitlines()]
+        assert added.count("round") <= 1
+        assert not {"island_lost", "run_end"} & set(added)
 
         run.process.send_signal(signal.SIGCONT)
         os.kill(claimed["pid"], signal.SIGKILL)

@@ -1,5 +1,6 @@
 """Islands of several hosts, and the data-parallel baseline, which is one of those."""
 
+import contextlib
 import os
 import signal
 import time
@@ -16,7 +17,10 @@ DATA_PARALLEL = *(each for each in QUICK if not each.startswith("method.")), "me
 
 
 def listening(run):
-    connections = (each for process in run.processes() for each in process.net_connections())
+    connections = []
+    for process in run.processes():
+        with contextlib.suppress(psutil.NoSuchProcess):  # a fault may strike meanwhile
+            connections += process.net_connections()
     return {each.laddr.ip.removeprefix("::ffff:") for each in connections if each.status == psutil.CONN_LISTEN}
 
 

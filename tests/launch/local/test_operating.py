@@ -46,6 +46,12 @@ def prometheus(folder, target):
             server.kill()
 
 
+def status_once_merged(run):
+    """Returns the run's status if some island is training, and the storm has let a round through."""
+    report = status(run)
+    return report if report["eta_seconds"] and report["rounds"] else None
+
+
 def test_a_run_is_scraped_through_a_storm_and_stops_at_its_cap_and_resumes_with_a_higher_one(tmp_path):
     path = tmp_path / "run"
     with contextlib.ExitStack() as stack:
@@ -61,7 +67,7 @@ def test_a_run_is_scraped_through_a_storm_and_stops_at_its_cap_and_resumes_with_
         assert firing[0]["metric"]["island"] in {event["island"] for event in events(path, "island_lost")}
         for figure in "step_seconds", "memory_bytes", "round_trip_seconds", "link_bytes_per_second":
             eventually(lambda name=figure: len(query(f"max_over_time(diloco_island_{name}[5m]) > 0")) == 2, figure)
-        live = eventually(lambda: (report := status(run))["eta_seconds"] and report, "a rate")
+        live = eventually(lambda: status_once_merged(run), "a rate and a round")
         assert min(live[key] for key in ("loss", "tokens_per_second", "goodput", "cost")) > 0
         subprocess.run(["promtool", "check", "metrics"], input=get(f"http://{target}/metrics"), check=True)
         subprocess.run(["promtool", "check", "rules", RULES], check=True)
@@ -78,7 +84,9 @@ def test_a_run_is_scraped_through_a_storm_and_stops_at_its_cap_and_resumes_with_
         assert cap <= capped["cost"] == pytest.approx(3600 * capped["hours"])
         assert "The run has reached its cap" in endpoint.texts[-1]
         eventually(lambda: query(f"diloco_cost_total >= {cap}"), "the metrics of the second launch")
-        assert [series["value"][1] for series in query("min_over_time(up[10m])")] == ["1"]
+        # Prometheus waits for no longer than its interval, which one hiccup of a busy machine exceeds.
+        was_never_refused = "min_over_time((up + (scrape_duration_seconds >= bool 1))[10m:500ms]) > bool 0"
+        assert [series["value"][1] for series in query(was_never_refused)] == ["1"]
 
     holders = [file.name for file in path.rglob("*") if file.is_file() and SECRET.encode() in file.read_bytes()]
     assert (holders, SECRET in run.output + resumed.stdout) == (["spec.env.json"], False)

@@ -53,7 +53,8 @@ def test_each_cause_is_named_and_a_lasting_straggler_is_replaced(tmp_path):
 def test_one_device_trains_beside_fsdp_and_tensor_parallelism_at_another_batch_size_and_is_replayed(tmp_path):
     pools = "{one:{count:1,accelerator:cpu-1},four:{count:1,accelerator:cpu-4,mesh:{fsdp:2,tensor:2},batch_size:12}}"
     job = *ANY_TOPOLOGY, "topology=fleet", f"topology.pools={pools}", "train.steps=80", "train.min_step_seconds=0.05"
-    with Background.train(tmp_path / "run", *job, "failure.quorum=2", "failure.stragglers.check_at_start=true") as run:
+    job += "failure.quorum=2", "failure.max_unsynced_periods=2"  # the budget cannot be spent while rounds are held up
+    with Background.train(tmp_path / "run", *job, "failure.stragglers.check_at_start=true") as run:
         assert run.wait() == 0, run.output
     both = [round for round in events(run.directory, "round") if len(round["islands"]) == 2]
     assert len(both) > 24
