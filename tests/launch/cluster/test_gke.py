@@ -239,7 +239,9 @@ def test_the_manifests_train_a_run_in_a_bucket_through_a_freeze_and_a_kill(
         "data.paths=" + str(tmp_path / "text.txt"),
         "data=text",
         "data.cache=/not/shared",
-        "train.steps=150",
+        # Events reach the bucket up to 3 s late. The syncer must store the standby's start before it kills itself, and
+        # must see that its moment has come before the budget ends. This leaves over twice that time for each.
+        "train.steps=200",
         "train.min_step_seconds=0.1",
         "checkpoint.every_seconds=4",
         "failure.standby=1",

@@ -93,6 +93,9 @@ def test_a_queued_run_says_why_and_can_be_joined_stopped_and_resumed(slurm, tmp_
     assert queue() == []
     assert diloco("resume", tmp_path, "topology.count=1").returncode == 0
     assert len(queue()) == 2
+    # A stop that finds no syncer ends the run itself, which it cannot if one then takes the leader lease after all.
+    resumed = events(tmp_path, "launched")[-1]["time"]
+    eventually(lambda: any(event["time"] > resumed for event in events(tmp_path, "syncer_started")), "the syncer")
 
     settings = Path(os.environ["SLURM_CONF"]).read_text() + "SlurmctldPort=6816\nMessageTimeout=1\n"
     (tmp_path / "closed_port.conf").write_text(settings)

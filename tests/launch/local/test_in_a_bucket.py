@@ -1,5 +1,7 @@
 """A local run on a spot machine, with its directory on a real S3 server."""
 
+import json
+
 import pytest
 
 from support.command import ENDLESS, Background, diloco, eventually
@@ -30,7 +32,9 @@ def test_the_machine_vanishes_and_the_run_resumes_on_another(tmp_path, monkeypat
             assert "is live" in diloco("resume", URL, cwd=tmp_path, **second).stderr, first.output
         assert list(tmp_path.glob("first/diloco/logs/*/island-0.log"))
 
-        budget = recorded("checkpoint")[-1]["tokens"] + 8000
+        # Events reach the bucket seconds late, so those of the newest checkpoints may have gone with the machine.
+        saved = json.loads(diloco("checkpoints", URL, "--json", cwd=tmp_path, **second).stdout)
+        budget = saved[-1]["tokens"] + 8000
         resumed = diloco("resume", URL, f"train.tokens={budget}", cwd=tmp_path, **second)
         assert (resumed.returncode, "Finished" in resumed.stdout) == (0, True), resumed.stdout + resumed.stderr
         assert [event["source"] for event in recorded("training_began")] == ["seed", "checkpoint"]
