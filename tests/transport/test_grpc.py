@@ -17,6 +17,7 @@ from diloco_cli.launch.chaos.tcp_proxy import FarEnd, TcpProxy
 from diloco_cli.protocol import messages as m
 from diloco_cli.protocol.actions import Closed, LinkTimed
 from diloco_cli.store.paths import location_of
+from diloco_cli.transport import striping
 from diloco_cli.transport.call import Dialling, Target
 from diloco_cli.transport.channel import Caller
 from diloco_cli.transport.client import Arrived, Dropped, Link, Opened
@@ -71,7 +72,8 @@ def first_event(server, security):
         return next(events_of(link))
 
 
-def test_large_messages_cross_both_ways_and_are_counted():
+def test_large_messages_cross_both_ways_and_are_counted(monkeypatch):
+    monkeypatch.setattr(striping, "_STALL_SECONDS", TIMEOUT)  # or a hiccup has chunks sent, and counted, twice
     with serving() as (server, next_event):
         with link_to(server) as link:
             events = events_of(link)

@@ -1,7 +1,9 @@
 import contextlib
 import threading
+import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
@@ -50,10 +52,21 @@ def test_only_one_host_reads_every_note(tmp_path, monkeypatch):
         for each in everyone:
             each._check(each._formation)
     notes = [{key for key in read[host] if key.startswith("host-")} for host in range(8)]
-    assert notes == [{f"host-{n}" for n in range(8)}, *({"host-0", f"host-{n}"} for n in range(7))]
+    assert notes[0] == {f"host-{host}" for host in range(8)}
+    for host in range(1, 8):
+        # One that finds the formation at its first look has no need to look for a lower host.
+        assert notes[host] in ({"host-0"}, {"host-0", f"host-{host - 1}"})
 
 
-def test_the_lowest_survivor_forms_the_island_with_all_the_others(tmp_path):
+def test_the_lowest_survivor_forms_the_island_with_all_the_others(tmp_path, monkeypatch):
+    folder = RunDirectory(tmp_path).rendezvous("island-0")
+
+    def await_renewals(_seconds):
+        """Takes the place of the pause between two looks. A host that is late with its note would be left out."""
+        before = {key: (folder / key).read() for key in ("host-1", "host-2", "host-3")}
+        eventually(lambda: all((folder / key).read() != note for key, note in before.items()), "the renewals")
+
+    monkeypatch.setattr(module, "time", SimpleNamespace(monotonic=time.monotonic, sleep=await_renewals))
     settings = "topology.hosts=4", "failure.shrink_seconds=0", "failure.claim_seconds=2"
     with rendezvous(tmp_path, 0, *settings):
         pass

@@ -1,7 +1,7 @@
 """Measuring a link by an echo. test_ssh.py has it with real hosts."""
 
 import subprocess
-import sys
+from types import SimpleNamespace
 
 import pytest
 
@@ -10,14 +10,6 @@ from diloco_cli.launch.cluster.ssh import links
 from diloco_cli.plan.planner import Planner
 from support.specs import make_spec
 
-# It greets like a login script, and then echoes at most 100 kB a second.
-NARROW_ECHO = """
-import os, time
-os.write(1, b"Welcome")
-while received := os.read(0, 2**13):
-    time.sleep(len(received) / 1e5)
-    os.write(1, received)
-"""
 POOLS = (
     "+topology.pools={a: {accelerator: cpu-1, hosts: [one, two]}, b: {accelerator: cpu-1, hosts: [three], rtt_ms: 5}}"
 )
@@ -29,8 +21,18 @@ def started(*command):
 
 
 def test_a_narrow_link_shows_its_rate(monkeypatch):
-    monkeypatch.setattr(links, "_ENOUGH_SECONDS", 0.3)
-    assert 0.0001 < links.measure("host", started(sys.executable, "-c", NARROW_ECHO)).gbps < 0.0009
+    """The host greets like a login script. Only the link takes time: 20 ms for each echo, and a second for 100 kB."""
+    echo_seconds = []
+    write_all = links._write_all
+
+    def write_slowly(descriptor, payload):
+        echo_seconds.append(0.02 + len(payload) / 1e5)
+        write_all(descriptor, payload)
+
+    monkeypatch.setattr(links, "_write_all", write_slowly)
+    monkeypatch.setattr(links, "time", SimpleNamespace(monotonic=lambda: sum(echo_seconds)))
+    link = links.measure("host", started("sh", "-c", "printf Welcome; exec cat"))
+    assert (link.rtt_ms, link.gbps) == pytest.approx((20, 0.0008), rel=0.01)
 
 
 def test_a_link_that_breaks_is_named():
