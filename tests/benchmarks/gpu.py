@@ -183,6 +183,7 @@ def experts(_):
     """The GPU's experts in bf16, against the CPU's form in float32, under an uneven load."""
     jax = _jax()
     from diloco_cli.train.kernels import experts as forms
+    from diloco_cli.train.kernels import products
 
     def expert(w, x, product):
         return product(jax.nn.silu(product(x, w["up"], True)), w["down"], False)
@@ -196,7 +197,7 @@ def experts(_):
     weights = {name: rng.normal(0, 0.05, (16, 256, 512)).astype("f4") for name in ("up", "down")}
     inputs, run = (weights, rng.normal(size=(8192, 512)).astype("f4")), jax.jit(mixed, static_argnums=0)
     with jax.default_matmul_precision("highest"):
-        expected = run(functools.partial(forms.batched, all_experts=16, project=jax.numpy.matmul), routing, *inputs)
+        expected = run(functools.partial(forms.batched, all_experts=16, project=products.project), routing, *inputs)
     found = run(forms.tiled, routing, *jax.tree.map(lambda x: jax.numpy.asarray(x, "bfloat16"), inputs))
     errors = [np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in zip(found, expected, strict=True)]
     yield f"off by at most {max(errors):.4f}"
@@ -217,7 +218,7 @@ def anchors(_):
         moved = jax.jit(
             lambda anchor, parts, codec=codec: (new := apply_update(anchor, parts, codec), checksum(new, 0))
         )
-        devices = jax.devices("gpu")[0], jax.devices("cpu")[0]
+        devices = jax.devices()[0], jax.devices("cpu")[0]
         (ours, our_sum), (theirs, their_sum) = (
             jax.device_get(moved(*jax.device_put((anchor, parts), each))) for each in devices
         )
