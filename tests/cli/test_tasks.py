@@ -29,9 +29,14 @@ def test_an_island_of_two_hosts_scores_the_tasks_as_the_command_does_while_the_o
     assert result_of("eval", run, "--tasks", tmp_path / "tasks")["scores"] == pytest.approx(scores, rel=1e-4)
 
     midway, _ = events(run, "eval")
-    began = min(event["time"] for event in events(run, "evaluating"))
-    stepping = {step["island"] for step in events(run, "step") if began < step["time"] < midway["time"] - 1}
-    assert stepping == {"island-0", "island-1"} - {midway["by"]}
+    # The island's own events bound the evaluation, since the syncer may record its result much later.
+    signs = [event["time"] for event in events(run, "evaluating") if event["time"] < midway["time"]]
+    own_steps = [step["time"] for step in events(run, "step") if step["island"] == midway["by"]]
+    other_steps = [step["time"] for step in events(run, "step") if step["island"] != midway["by"]]
+    paused = max(time for time in own_steps if time < signs[0])
+    resumed = min([midway["time"], *(time for time in own_steps if time > paused)])
+    assert signs[-1] < resumed
+    assert sum(paused < time < resumed for time in other_steps) > 5
     assert events(run, "island_lost") == []
 
     assert [row["tasks/choose/acc"] for row in read_offline_run(run).rows if "tasks/choose/acc" in row][-1] == scores[

@@ -29,6 +29,7 @@ def run(tmp_path_factory):
     name = "runs/é, a=b $(x)"
     overrides = *QUICK, "train.steps=200", "eval.count=2", "wandb.mode=auto", "run.name='[bold]x'"
     overrides += "profile.first_step=5", "profile.steps=1"
+    overrides += ("train.min_step_seconds=0.025",)  # or all of the training fits into one stall of a process
     result = diloco("train", f"run.dir='{name}'", *overrides, cwd=cwd, WANDB_MODE="")
     assert result.returncode == 0, result.stdout + result.stderr
     return SimpleNamespace(path=cwd / name, cwd=cwd, output=result.stdout, summary=summary(cwd / name))

@@ -28,6 +28,7 @@ def run(tmp_path_factory):
     root = tmp_path_factory.mktemp("tuning")
     paced = "train.epochs=2", "train.min_step_seconds=0.15", "failure.quorum=2", "failure.max_unsynced_periods=3"
     with Background.train(root / "run", *tuning_job(root), *paced) as live:
+        live.until("round")  # so that the first round has the first steps of both islands
         live.until("step", island="island-1", step=10)
         os.kill(live.pid("island-1"), signal.SIGKILL)
         assert live.wait() == 0, live.output

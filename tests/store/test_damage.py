@@ -13,7 +13,9 @@ from support.damage import LONGER, Specimen, command
 
 @pytest.fixture(scope="module")
 def specimen(tmp_path_factory):
-    return Specimen(tmp_path_factory.mktemp("damage"), "checkpoint.keep=1")
+    # Islands that trained on through a stall of the syncer could pass both milestones before it saves one.
+    in_step = "failure.quorum=2", "failure.max_unsynced_periods=2"
+    return Specimen(tmp_path_factory.mktemp("damage"), "checkpoint.keep=1", *in_step)
 
 
 @pytest.fixture
@@ -43,7 +45,9 @@ def test_whichever_kind_of_file_is_damaged_the_model_is_right_and_the_run_goes_o
 
 
 def test_damaged_events_are_counted_and_skipped(run):
-    content = (file := run.path / "events/island-0.000000.jsonl").read_bytes()
+    # An island that has stalled may have taken too few steps to fill the block that is zeroed.
+    file = max(run.path.glob("events/island-*.jsonl"), key=lambda file: file.stat().st_size)
+    content = file.read_bytes()
     file.write_bytes(content[:3000] + bytes(4096) + b'"tokens":928'.join(content[7096:].rsplit(b'"tokens":128', 1)))
     for reading in "status", "report":
         result = command(reading, run.path)

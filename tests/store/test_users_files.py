@@ -193,6 +193,11 @@ def test_a_live_run_whose_directory_is_moved_stops_and_recreates_nothing(tmp_pat
     assert listed(tmp_path / "moved")[-1]["intact"]
 
 
+def merged_steps(recorded):
+    """Returns how many of the islands' steps the average of the three fragments has."""
+    return sum(sum(event["steps"]) for event in recorded if event["event"] == "round") / 3
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("variant", ["method=decoupled", "method=data_parallel", "platform=virtual"])
 def test_a_run_whose_tokens_are_removed_saves_and_fails(tmp_path, variant):
@@ -200,7 +205,11 @@ def test_a_run_whose_tokens_are_removed_saves_and_fails(tmp_path, variant):
     places = "data=text", f"data.paths={tmp_path}/text.txt", f"data.cache={tmp_path}/tokens"
     settings = [setting for setting in ENDLESS if "data_parallel" not in variant or not setting.startswith("method.")]
     with Background.train(tmp_path / "run", *settings, *places, variant) as job:
-        job.until("step", step=10)
+        if variant == "method=data_parallel":
+            job.until("step", step=10)
+        else:
+            # Each island takes its unmerged steps with it, and the syncer rounds those up to a whole step.
+            job.until("round", where=lambda _: merged_steps(job.seen) >= 10 + 2)
         shutil.rmtree(tmp_path / "tokens")
         assert job.wait() == 1
     assert "its prepared tokens are lost" in summary(job.directory)["reason"]

@@ -14,7 +14,8 @@ VIRTUAL = *QUICK, "platform=virtual", "simulate.step_seconds=10", "checkpoint.ev
 FAULTS = (
     "[{kind:kill,target:island-1,at_step:40},{kind:kill,target:syncer,at_step:50},{kind:cut,target:island,at_step:9}]"
 )
-STREAMING = *QUICK, "method=streaming", "train.steps=60", "compression=sparse"
+# Virtual steps cannot be paced, so it takes this many for a run to outlast a stall of the test that is to stop it.
+STREAMING = *QUICK, "method=streaming", "train.steps=300", "compression=sparse"
 
 
 @pytest.fixture(scope="module")
