@@ -7,6 +7,7 @@ import signal
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -38,9 +39,11 @@ def skewed(seconds):
 
 
 @EITHER_WAY
-def test_a_lease_that_is_being_renewed_is_live_by_any_clock(tmp_path, skew):
+def test_a_lease_that_is_being_renewed_is_live_by_any_clock(tmp_path, skew, monkeypatch):
     clock.offset += skew
-    with Leadership(LeaderLeases(tmp_path), "", claim_seconds=2, stall_seconds=600) as holder:
+    # The lease has to outlast any stall of its holder, and the test waits for two renewals.
+    monkeypatch.setattr("diloco_cli.store.leader_lease._RENEWALS_PER_LEASE", 600)
+    with Leadership(LeaderLeases(tmp_path), "", claim_seconds=60, stall_seconds=600) as holder:
         assert is_held(LeaderLeases(tmp_path))
         with pytest.raises(InputError, match="is live"):
             Leadership(LeaderLeases(tmp_path), "", claim_seconds=2, stall_seconds=600)
@@ -70,11 +73,12 @@ def test_incarnations_grow_when_the_clock_goes_back_and_old_events_are_deleted(t
 
 
 @pytest.mark.parametrize(("skew", "lag"), [(0, 0), (-HOUR, 1), (10, 1), (HOUR, 1)])
-def test_a_follower_keeps_its_wall_clock_only_if_that_agrees_with_the_run(skew, lag):
-    with skewed(skew):
-        clock.start_from(time.time() - skew - 1)
-        clock.catch_up(time.time() - skew - 100)
-    assert time.time() - clock.now() == pytest.approx(lag, abs=0.4)
+def test_a_follower_keeps_its_wall_clock_only_if_that_agrees_with_the_run(skew, lag, monkeypatch):
+    true_time = 1e9
+    monkeypatch.setattr(clock, "time", SimpleNamespace(time=lambda: true_time + skew, monotonic=lambda: 500.0))
+    clock.start_from(true_time - 1)
+    clock.catch_up(true_time - 100)
+    assert true_time - clock.now() == lag
 
 
 @EITHER_WAY

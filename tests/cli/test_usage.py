@@ -122,6 +122,8 @@ def test_the_config_reference_is_current():
 
 
 def test_a_reader_that_has_gone_causes_no_traceback():
-    with subprocess.Popen([DILOCO, "list"], stdout=subprocess.PIPE, stderr=subprocess.PIPE) as command:
-        command.stdout.close()
-        assert (command.stderr.read(), command.wait()) == (b"", 141)
+    reading_end, writing_end = os.pipe()
+    os.close(reading_end)
+    with os.fdopen(writing_end, "wb") as pipe:
+        result = subprocess.run([DILOCO, "list"], stdout=pipe, stderr=subprocess.PIPE)
+    assert (result.stderr, result.returncode) == (b"", 141)
