@@ -198,6 +198,7 @@ class Stepped(Message, frozen=True):
     share: Annotated[float, msgspec.Meta(gt=0, le=1)] = 1  # the share of a whole batch that the step took
     timing: Timing = Timing()
     loss: float = 0
+    gradient_norm: float = 0.0
     movement: Movement | None = None
 
 

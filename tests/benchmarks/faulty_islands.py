@@ -16,6 +16,7 @@ UNEVEN_POOLS = (
 )
 LIBRARY = sysconfig.get_path("stdlib")
 MIXTURE = "data=text", f"data.paths=['{LIBRARY}/asyncio/*.py','{LIBRARY}/encodings/*.py']", "data.weights=[3,1]"
+EARLY_STALL = "chaos.faults=[{kind:freeze,target:island-1,at_seconds:0.25,seconds:9}]"
 CLEAN = {
     "default": (),
     "two islands": ("topology.count=2",),
@@ -34,6 +35,7 @@ CLEAN = {
     "experts, uneven": ("model=tiny_moe", "platform.slowdowns=[1,3]", "failure.stragglers.action=report"),
     "mixture": MIXTURE,
     "mixture, batches of 1": (*MIXTURE, "train.batch_size=1"),
+    "an early stall": ("topology.count=2", "simulate.step_seconds=0.1", EARLY_STALL),
     "storm": ("chaos=storm", "simulate.step_seconds=0.5"),
     "storm, streaming": ("chaos=storm", "simulate.step_seconds=0.5", "method=streaming"),
     "storm, experts": ("chaos=storm", "simulate.step_seconds=0.5", "model=tiny_moe", "seed=2"),

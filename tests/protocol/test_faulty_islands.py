@@ -14,6 +14,7 @@ FAULTS = {
     "shrink": {"stride": 0.04},
     "negate": {"descent": -0.6},
     "scramble": {"descent": 0.0},
+    "no gradients": {"descent": 0.0, "gradient_norm": 0.0},
     "wrong gradients": {"loss": 9.0},
     "not a number": {"loss": math.nan},
 }
@@ -24,7 +25,7 @@ def fleet(count, *overrides, speeds=()):
     world = World(long_period_spec(f"topology.count={count}", "train.steps=200", "train.batch_size=2", *overrides))
 
     def figures_of(island, step):
-        usual = {"loss": 3 - step.progress, "stride": 0.4, "descent": 0.6}
+        usual = {"loss": 3 - step.progress, "stride": 0.4, "descent": 0.6, "gradient_norm": 1.0}
         figures = usual | getattr(island, "fault", {})
         return {name: value * world.random.uniform(0.9, 1.1) for name, value in figures.items()}
 
@@ -78,6 +79,14 @@ def test_a_fault_that_passes_costs_one_reset():
     world.at(40, setattr, sick, "fault", FAULTS["negate"])
     world.at(46, setattr, sick, "fault", {})
     assert (world.run().end.state, named(world)) == ("finished", [("island-0", "reset")])
+
+
+@pytest.mark.parametrize(("lasts", "namings"), [(45, []), (100, [("island-0", "reset")])])
+def test_an_island_whose_gradient_has_collapsed_may_go_without_descent_until_its_momentum_is_new(lasts, namings):
+    world, (woken, _) = fleet(2)
+    world.at(4, setattr, woken, "fault", {"gradient_norm": 0.05, "descent": -0.05})
+    world.at(4 + lasts, setattr, woken, "fault", {"gradient_norm": 0.05})
+    assert named(world.run())[:1] == namings
 
 
 @pytest.mark.parametrize("change", [{"stride": 4.0}, {"descent": 0.05}, {"loss": 3.9}])

@@ -276,6 +276,7 @@ class Participant:
             share=self._batch_size / self._identity.batch_size,
             timing=timing or m.Timing(),
             loss=fields.get("loss", 0),
+            gradient_norm=fields.get("gradient_norm", 0),
             movement=m.Movement(fields["stride"], fields["descent"]) if "stride" in fields else None,
         )
         return [report]

@@ -18,6 +18,9 @@ _LOSS_DEVIATIONS = 5  # how many of its usual deviations a loss may rise by
 _LONGEST_STRIDE = 2.5
 _SHORTEST_STRIDE = 1 / 4
 _LEAST_DESCENT = 1 / 3
+_COLLAPSED_GRADIENT = 1 / 5
+
+_STALE_STEPS = 64  # in these, a momentum of 0.95 forgets all but 4% of a gradient
 
 
 @dataclass
@@ -135,16 +138,43 @@ class _Loss(_Check):
         return math.isfinite(usual) and not value <= usual + margin
 
 
+class _StaleMomentum:
+    """Knows the islands whose momentum is still that of far larger gradients.
+
+    An island that stalls early in a run wakes up to a much better model. It is sound, but for dozens of steps it moves
+    as its old gradients say, and so has no descent.
+    """
+
+    def __init__(self) -> None:
+        self._norms = defaultdict[str, _History](lambda: _History(level=0.0))
+        self._steps_left = defaultdict[str, int](int)
+
+    def __contains__(self, island: str) -> bool:
+        return self._steps_left[island] > 0
+
+    def stepped(self, island: str, gradient_norm: float) -> None:
+        norms = self._norms[island]
+        self._steps_left[island] -= 1
+        if 0 < gradient_norm < _COLLAPSED_GRADIENT * norms.level:
+            self._steps_left[island] = _STALE_STEPS
+        if math.isfinite(gradient_norm):
+            norms.learn(gradient_norm)
+
+
 class StepChecks:
     def __init__(self, max_loss_rise: float | None) -> None:
         self._stride = _Stride()
         self._descent = _Descent()
         self._loss = _Loss(max_loss_rise or math.inf)
+        self._stale = _StaleMomentum()
 
     def objection(self, island: str, report: Stepped, age: int, others: Sequence[str]) -> str | None:
         """Gives a step's figures to every check, and returns the first objection, if there is one."""
-        figures: list[tuple[_Check, float]] = [(self._loss, report.loss)]
+        self._stale.stepped(island, report.gradient_norm)
+        objections = [self._loss.objection(island, report.loss, age, others)]
         if report.movement:
-            figures += [(self._stride, report.movement.stride), (self._descent, report.movement.descent)]
-        objections = [check.objection(island, value, age, others) for check, value in figures]
+            objections.append(self._stride.objection(island, report.movement.stride, age, others))
+        if report.movement and island not in self._stale:
+            witnesses = [name for name in others if name not in self._stale]
+            objections.append(self._descent.objection(island, report.movement.descent, age, witnesses))
         return next((objection for objection in objections if objection), None)
