@@ -122,11 +122,10 @@ class SyncerLink(contextlib.AbstractContextManager["SyncerLink"]):
     def _connect_hosts(self, number: int, addresses: Sequence[str]) -> None:
         """Has every host connect to the shards.
 
-        Only the address to dial differs from the coordinator's target: shards have the coordinator's certificate, which
-        is for its name.
+        The targets keep the coordinator's name, since shards have its certificate. A shard holds no lease of its own.
         """
         dials = self._shard_dials or addresses
-        targets = [replace(self._target, dial=dial or self._target.dial) for dial in dials]
+        targets = [replace(self._target, first_epoch=0, dial=dial or self._target.dial) for dial in dials]
         self._rows.connect(number, targets, shared=self.connection if self._is_shared else None)
         self._is_routed = True
 

@@ -85,6 +85,7 @@ class Syncer(contextlib.AbstractContextManager["Syncer"]):
     def serve(self, leadership: Leadership, events: EventWriter, stop_requested: StopRequested) -> act.End:
         """Runs one epoch after another until the run ends, and then writes the run's summary."""
         events.record("syncer_started", pid=os.getpid(), epoch=leadership.epoch, address=self.address)
+        self._server.first_epoch = leadership.epoch
         self._leadership = leadership
         self._events = events
         self._stop_requested = stop_requested

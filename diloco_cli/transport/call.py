@@ -28,7 +28,7 @@ StartThread = Callable[[Callable[[], None]], threading.Thread]
 class Target(msgspec.Struct, frozen=True):
     """A coordinator or a shard to connect to."""
 
-    first_epoch: int  # tells a successor from its predecessor, where both have one address
+    first_epoch: int  # tells a successor from its predecessor, where both have one address. Zero stands for any
     address: str  # the address that it advertises
     dial: str  # the address to dial, which differs only if the way there is through a proxy
 
@@ -76,7 +76,8 @@ class Call:
         with self._dial(carries_payloads=False) as opened, contextlib.closing(connection):
             exchange: grpc.StreamStreamMultiCallable[bytes, bytes] = opened.stream_stream(channel.PATH)
             caller = (channel.CALLER_KEY, msgspec.msgpack.encode(self._caller))
-            call = exchange(connection.control_output(with_heartbeats=True), metadata=(token, caller))
+            wanted = (channel.FIRST_EPOCH_KEY, str(self.target.first_epoch))
+            call = exchange(connection.control_output(with_heartbeats=True), metadata=(token, caller, wanted))
             self._call = call
             if self._is_cancelled:
                 call.cancel()

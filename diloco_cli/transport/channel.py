@@ -17,6 +17,7 @@ TOKEN_KEY = "diloco-token"
 ACCEPTED_KEY = "diloco-accepted"  # holds the connection's number, by which its data streams find it
 STREAM_KEY = "diloco-stream"
 CALLER_KEY = "diloco-caller-bin"
+FIRST_EPOCH_KEY = "diloco-first-epoch"  # of the syncer that the caller wants
 _PING_BEHIND_PAYLOADS_MS = 600_000
 
 

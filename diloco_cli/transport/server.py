@@ -142,6 +142,7 @@ class Server:
         self._file_service = file_service
         self._heartbeat_seconds = heartbeat_seconds
         self._connected = connected
+        self.first_epoch = 0  # a coordinator sets it once it holds the leader lease
         # The numbers start at random, so that a data stream meant for an earlier syncer finds no connection here.
         self._numbers = itertools.count(secrets.randbits(48))
         self._peers: dict[int, _Peer] = {}
@@ -210,6 +211,15 @@ class Server:
         if not hmac.compare_digest(str(offered).encode(), self._token.encode()):
             context.abort(grpc.StatusCode.UNAUTHENTICATED, "the run's token is missing or wrong")
 
+    def _check_epoch(self, context: grpc.ServicerContext) -> None:
+        """Turns away a caller that wants this address's previous syncer.
+
+        It would hang up on seeing the leader lease change hands, and then count as lost.
+        """
+        wanted = int(dict(context.invocation_metadata()).get(channel.FIRST_EPOCH_KEY, 0))
+        if wanted not in (0, self.first_epoch):
+            context.abort(grpc.StatusCode.UNAVAILABLE, "a new syncer is taking over")
+
     def _files(self, request: bytes, context: grpc.ServicerContext) -> bytes:
         self._check_token(context)
         return self._file_service(request)
@@ -217,6 +227,7 @@ class Server:
     def _exchange(self, encoded: Iterator[bytes], context: grpc.ServicerContext) -> Iterator[bytes]:
         """Serves a new connection's control stream. A thread reads its input, and gRPC writes what this returns."""
         self._check_token(context)
+        self._check_epoch(context)
         number = next(self._numbers)
         encoded_caller = dict(context.invocation_metadata()).get(channel.CALLER_KEY)
         caller = msgspec.msgpack.decode(encoded_caller, type=Caller) if isinstance(encoded_caller, bytes) else Caller()

@@ -85,7 +85,7 @@ def serve(path, count):
         for island in spec.islands:
             link = stack.enter_context(
                 Link(
-                    lambda: Target(1, address, address),
+                    lambda: Target(0, address, address),
                     Dialling(spec.network, security, 20),
                     sizes,
                     Caller(tuple(Portion.whole(layout).spans), island.name),

@@ -64,7 +64,7 @@ def transport(streams, declared_gbps=None):
     revision, arrived = m.Revision(m.INITIAL, 0), queue.SimpleQueue()
     server = Server(network, security, lambda *_: SIZES, 20, arrived.put)
     link = Link(
-        lambda: Target(1, server.address, server.address), Dialling(network, security, 20, declared_gbps), SIZES
+        lambda: Target(0, server.address, server.address), Dialling(network, security, 20, declared_gbps), SIZES
     )
     connection = next(event for event in link.inbox.take(20) if isinstance(event, Opened)).connection
     number = arrived.get().connection

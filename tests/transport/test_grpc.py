@@ -55,7 +55,7 @@ def serving(security=PLAIN, *overrides, sizes=SIZES, heartbeat_seconds=TIMEOUT):
 
 def link_to(server, security=PLAIN):
     return Link(
-        lambda: Target(1, server.address, server.address),
+        lambda: Target(0, server.address, server.address),
         Dialling(NETWORK, security, TIMEOUT),
         SIZES,
         Caller(island="island-0"),
@@ -128,7 +128,7 @@ def slow_link(payload_bytes):
     with (
         serving(sizes=sizes, heartbeat_seconds=heartbeat_seconds) as (server, next_event),
         contextlib.closing(TcpProxy([FarEnd(lambda: server.address)], mbps=1.6)) as proxy,
-        Link(lambda: Target(1, *proxy.addresses * 2), Dialling(NETWORK, PLAIN, heartbeat_seconds), sizes) as link,
+        Link(lambda: Target(0, *proxy.addresses * 2), Dialling(NETWORK, PLAIN, heartbeat_seconds), sizes) as link,
     ):
         opened = next(events := events_of(link))
         opened.connection.send(HELLO)
@@ -195,12 +195,27 @@ def test_a_malformed_message_drops_the_connection_and_the_link_makes_another():
 
 def test_the_link_leaves_a_syncer_that_has_a_successor():
     with serving() as (old, _), serving() as (new, next_event):
+        old.first_epoch, new.first_epoch = 1, 2
         targets = [Target(1, old.address, old.address)]
         with Link(lambda: targets[-1], Dialling(NETWORK, PLAIN, TIMEOUT), SIZES) as link:
             opened = (event for event in events_of(link) if isinstance(event, Opened))
             next(opened)
             targets.append(Target(2, new.address, new.address))
             next(opened).connection.send(m.Paused())
+            assert next_event().message == m.Paused()
+
+
+@pytest.mark.parametrize("its_epoch", [0, 2], ids=["before it leads", "once it leads"])
+def test_a_successor_at_the_same_address_takes_only_those_who_know_of_it(its_epoch):
+    with serving() as (server, next_event):
+        server.first_epoch = its_epoch
+        targets = [Target(1, server.address, server.address)]
+        with Link(lambda: targets[-1], Dialling(NETWORK, PLAIN, TIMEOUT), SIZES) as link:
+            seen = events_of(link)
+            assert next(seen) == Dropped("a new syncer is taking over")
+            server.first_epoch = 2
+            targets.append(Target(2, server.address, server.address))
+            next(event for event in seen if isinstance(event, Opened)).connection.send(m.Paused())
             assert next_event().message == m.Paused()
 
 
@@ -251,7 +266,7 @@ def test_the_users_certificate_must_be_for_the_advertised_host(issued_for, outco
 
 
 def test_the_token_never_leaves_the_machine_in_the_clear():
-    away = Target(1, "syncer.invalid:1", "syncer.invalid:1")
+    away = Target(0, "syncer.invalid:1", "syncer.invalid:1")
     with (
         Link(lambda: away, Dialling(NETWORK, PLAIN, TIMEOUT), SIZES) as link,
         pytest.raises(InputError, match="needs TLS"),

@@ -13,12 +13,14 @@ from support.command import (
     NIMBLE,
     QUICK,
     Background,
+    diloco,
     events,
     eventually,
     merged_again,
     status,
     summary,
 )
+from support.s3 import free_ports
 from support.specs import make_spec
 from support.wandb_files import read_offline_run
 
@@ -162,3 +164,22 @@ def test_a_stop_between_two_syncers_still_saves_what_the_islands_hold(tmp_path):
         run.process.terminate()
         assert (run.wait(), run.processes()) == (143, [])
     assert events(run.directory, "checkpoint")[-1]["round"] > 30
+
+
+@pytest.mark.slow
+def test_a_new_syncer_at_the_same_port_loses_no_island(tmp_path):
+    place = "platform=manual", "network.host=127.0.0.1", f"network.port={free_ports(1)[0]}"
+    listens_before_it_leads = "failure.claim_seconds=10"
+    path = tmp_path / "run"
+    assert diloco("train", *ENDLESS, *place, listens_before_it_leads, f"run.dir={path}").returncode == 0
+    with (
+        Background(path, "syncer", path) as old,
+        Background(path, "island", path, "--name=island-0"),
+        Background(path, "island", path, "--name=island-1"),
+    ):
+        merged_again(old, "island-0", "island-1")
+        old.process.kill()
+        with Background(path, "syncer", path) as new:
+            began = new.until("training_began", epoch=2)
+            new.until("round", after=began["time"] + 2, islands=["island-0", "island-1"])
+            assert events(path, "island_lost") == []
