@@ -54,6 +54,8 @@ def test_an_endpoint_that_hangs_holds_nothing_up(tmp_path, monkeypatch):
         hook.send(Alert("One", ""))
         hook.finish()
         assert warnings == ["alerts.url has not taken the last alerts within 0 s"]
+        endpoint.wake()
+        eventually(lambda: not hook._thread.is_alive(), "the alert to be taken")  # or it would go on trying the port
 
 
 def test_a_leader_does_not_wait_for_a_dead_endpoint_and_its_successor_posts_what_is_left(tmp_path, monkeypatch):
